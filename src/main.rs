@@ -1,1 +1,10 @@
-fn main(){}
+//! A drop-in replacement for the Kubernetes CSI external-provisioner sidecar.
+
+mod cluster;
+mod config;
+mod driver;
+mod model;
+mod observe;
+mod plan;
+
+fn main() {}

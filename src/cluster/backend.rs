@@ -1,0 +1,119 @@
+//! The whole of what the sidecar asks of an API server. `Client` answers over HTTP; the simulation from memory.
+
+use std::fmt;
+
+use async_trait::async_trait;
+use k8s_openapi::jiff::Timestamp;
+
+use super::error::ApiResult;
+use crate::model::{Key, Kind, Lease, Object, Reference, Volume};
+
+/// Every method but `watch` has a deadline, and none repeats a write whose outcome is unknown.
+#[async_trait(?Send)]
+pub trait Backend {
+    /// A live read. `None` only if the object does not exist; a kind that is not served is an error.
+    async fn get(&self, kind: Kind, key: &Key) -> ApiResult<Option<Object>>;
+
+    /// A consistent list, handed over one object at a time. Returns the version to watch from.
+    async fn list(&self, kind: Kind, scope: &Scope, each: &mut dyn FnMut(Object)) -> ApiResult<String>;
+
+    /// Follows changes after `version`, which it keeps current. `Ok` when the server ends the watch.
+    async fn watch(
+        &self,
+        kind: Kind,
+        scope: &Scope,
+        version: &mut String,
+        each: &mut dyn FnMut(Change<Object>),
+    ) -> ApiResult<()>;
+
+    /// Changes one thing in a claim's or snapshot's metadata and keeps all else, unknown fields included.
+    /// A conflict unless the object is still at `version`.
+    async fn edit(&self, kind: Kind, key: &Key, version: &str, edit: Edit<'_>) -> ApiResult<()>;
+
+    async fn create_volume(&self, volume: &Volume) -> ApiResult<()>;
+
+    /// A conflict if the PV of that name has another UID.
+    async fn delete_volume(&self, name: &str, uid: &str) -> ApiResult<()>;
+
+    /// Adds or removes our finalizer and no other. Fails if the PV has another UID, or has left `version`.
+    async fn set_volume_finalizer(&self, name: &str, uid: &str, version: Option<&str>, present: bool) -> ApiResult<()>;
+
+    /// Creates the Lease if it has no resource version, else updates it. Returns it as stored.
+    async fn put_lease(&self, lease: &Lease) -> ApiResult<Lease>;
+
+    /// Creates the event if its count is 1, else patches its count, message and last time.
+    /// It takes from the rate limit only what other requests leave.
+    async fn put_event(&self, event: &Event) -> ApiResult<()>;
+
+    /// Asks by SelfSubjectAccessReview.
+    async fn may(&self, right: &Right) -> ApiResult<bool>;
+}
+
+/// The default is the whole cluster.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Scope {
+    pub namespace: Option<String>,
+    pub name: Option<String>,
+    /// Labels that must all be present with these values.
+    pub labels: Vec<(String, String)>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Change<T> {
+    /// The server has accepted the watch, or has sent a bookmark.
+    Alive,
+    Put(T),
+    Deleted(T),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Edit<'a> {
+    AddFinalizer(&'a str),
+    RemoveFinalizer(&'a str),
+    SetAnnotation(&'a str, &'a str),
+    RemoveAnnotation(&'a str),
+}
+
+/// A core/v1 event.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Event {
+    pub key: Key,
+    pub about: Reference,
+    pub is_warning: bool,
+    pub reason: &'static str,
+    pub message: String,
+    /// Both `source.component` and `reportingComponent`.
+    pub component: String,
+    pub count: u32,
+    pub first: Timestamp,
+    pub last: Timestamp,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Right {
+    pub kind: Kind,
+    pub verb: &'static str,
+    /// `None` is every namespace.
+    pub namespace: Option<String>,
+    pub name: Option<String>,
+}
+
+impl Right {
+    pub fn new(verb: &'static str, kind: Kind) -> Self {
+        Self { kind, verb, namespace: None, name: None }
+    }
+}
+
+impl fmt::Display for Right {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let resource = self.kind.resource();
+        write!(out, "{} {}", self.verb, resource.plural)?;
+        if !resource.group.is_empty() {
+            write!(out, ".{}", resource.group)?;
+        }
+        match &self.namespace {
+            Some(namespace) => write!(out, " in namespace {namespace}"),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! How a request to the API server fails.
+
+pub type ApiResult<T> = Result<T, ApiError>;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{message}")]
+pub struct ApiError {
+    pub fault: Fault,
+    /// The server's own words where it sent any. Never any part of an object.
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    /// The object, or the namespace for it, does not exist.
+    NotFound,
+    /// The server has no such resource at any version that we know, as when a CRD is not installed.
+    NotServed,
+    AlreadyExists,
+    Conflict,
+    Forbidden,
+    /// The server will never accept this request, or we cannot decode what it sent.
+    Invalid,
+    /// The resource version is too old or too new; only a fresh list helps.
+    Expired,
+    /// No answer, or one that settles nothing (401, 429, 5xx). A write may have happened, or may yet.
+    Unavailable,
+}
+
+impl ApiError {
+    pub fn new(fault: Fault, message: impl Into<String>) -> Self {
+        Self { fault, message: message.into() }
+    }
+}

@@ -1,0 +1,118 @@
+//! PersistentVolumeClaims.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::meta::{Meta, Quantity, or_default};
+use super::names;
+
+#[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[serde(default)]
+pub struct Claim {
+    #[prost(message, required, tag = "1")]
+    pub metadata: Meta,
+    #[prost(message, required, tag = "2")]
+    pub spec: ClaimSpec,
+    #[prost(message, required, tag = "3")]
+    pub status: Status,
+}
+
+#[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ClaimSpec {
+    #[prost(string, repeated, tag = "1")]
+    #[serde(deserialize_with = "or_default")]
+    pub access_modes: Vec<String>,
+    #[prost(message, required, tag = "2")]
+    pub resources: Resources,
+    #[prost(string, tag = "3")]
+    pub volume_name: String,
+    #[prost(message, optional, tag = "4")]
+    pub selector: Option<Present>,
+    #[prost(string, optional, tag = "5")]
+    pub storage_class_name: Option<String>,
+    #[prost(string, optional, tag = "6")]
+    pub volume_mode: Option<String>,
+    #[prost(message, optional, boxed, tag = "7")]
+    pub data_source: Option<Box<SourceReference>>,
+    #[prost(message, optional, boxed, tag = "8")]
+    pub data_source_ref: Option<Box<SourceReference>>,
+    #[prost(string, optional, tag = "9")]
+    pub volume_attributes_class_name: Option<String>,
+}
+
+#[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[serde(default)]
+pub struct Resources {
+    #[prost(btree_map = "string, message", tag = "2")]
+    #[serde(deserialize_with = "or_default")]
+    pub requests: BTreeMap<String, Quantity>,
+}
+
+/// A field of which only the presence matters.
+#[derive(Clone, PartialEq, prost::Message, Deserialize)]
+pub struct Present {}
+
+#[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SourceReference {
+    #[prost(string, tag = "1")]
+    #[serde(deserialize_with = "or_default")]
+    pub api_group: String,
+    #[prost(string, tag = "2")]
+    pub kind: String,
+    #[prost(string, tag = "3")]
+    pub name: String,
+    #[prost(string, tag = "4")]
+    #[serde(deserialize_with = "or_default")]
+    pub namespace: String,
+}
+
+/// The status of a claim or of a PV.
+#[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    #[prost(string, tag = "1")]
+    pub phase: String,
+}
+
+impl Claim {
+    pub fn is_unbound(&self) -> bool {
+        self.spec.volume_name.is_empty()
+    }
+
+    pub fn is_pending(&self) -> bool {
+        matches!(self.status.phase.as_str(), "" | "Pending")
+    }
+
+    pub fn is_block(&self) -> bool {
+        self.spec.volume_mode.as_deref() == Some("Block")
+    }
+
+    pub fn class_name(&self) -> &str {
+        let from_spec = self.spec.storage_class_name.as_deref();
+        self.metadata.annotation(names::BETA_STORAGE_CLASS).or(from_spec).unwrap_or_default()
+    }
+
+    /// The provisioner to which the PV controller has handed this claim.
+    pub fn provisioner(&self) -> Option<&str> {
+        let annotation = |key| self.metadata.annotation(key);
+        annotation(names::STORAGE_PROVISIONER).or_else(|| annotation(names::BETA_STORAGE_PROVISIONER))
+    }
+
+    pub fn selected_node(&self) -> Option<&str> {
+        let annotation = |key| self.metadata.annotation(key);
+        annotation(names::SELECTED_NODE)
+            .or_else(|| annotation(names::ALPHA_SELECTED_NODE))
+            .filter(|node| !node.is_empty())
+    }
+
+    pub fn requested_storage(&self) -> Option<&str> {
+        self.spec.resources.requests.get("storage").map(|size| size.text.as_str())
+    }
+
+    pub fn attributes_class(&self) -> Option<&str> {
+        self.spec.volume_attributes_class_name.as_deref().filter(|name| !name.is_empty())
+    }
+}

@@ -1,0 +1,20 @@
+//! The annotations, labels and finalizers through which Kubernetes and its sidecars talk to each other.
+
+pub const STORAGE_PROVISIONER: &str = "volume.kubernetes.io/storage-provisioner";
+pub const BETA_STORAGE_PROVISIONER: &str = "volume.beta.kubernetes.io/storage-provisioner";
+pub const BETA_STORAGE_CLASS: &str = "volume.beta.kubernetes.io/storage-class";
+pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
+pub const ALPHA_SELECTED_NODE: &str = "volume.alpha.kubernetes.io/selected-node";
+pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
+pub const MIGRATED_TO: &str = "pv.kubernetes.io/migrated-to";
+pub const DELETION_SECRET_NAME: &str = "volume.kubernetes.io/provisioner-deletion-secret-name";
+pub const DELETION_SECRET_NAMESPACE: &str = "volume.kubernetes.io/provisioner-deletion-secret-namespace";
+pub const MODIFY_SECRET_NAME: &str = "volume.kubernetes.io/controller-modify-secret-name";
+pub const MODIFY_SECRET_NAMESPACE: &str = "volume.kubernetes.io/controller-modify-secret-namespace";
+pub const PROVISIONER_IDENTITY: &str = "storage.kubernetes.io/csiProvisionerIdentity";
+
+pub const VOLUME_FINALIZER: &str = "external-provisioner.volume.kubernetes.io/finalizer";
+pub const CLONE_FINALIZER: &str = "provisioner.storage.kubernetes.io/cloning-protection";
+pub const SNAPSHOT_FINALIZER: &str = "provisioner.storage.kubernetes.io/volumesnapshot-as-source-protection";
+
+pub const SNAPSHOT_GROUP: &str = "snapshot.storage.k8s.io";

@@ -1,0 +1,121 @@
+//! Classes, nodes and attachments.
+
+use serde::Deserialize;
+
+use super::meta::{Map, Meta, or_default};
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Class {
+    pub metadata: Meta,
+    pub provisioner: String,
+    #[serde(deserialize_with = "or_default")]
+    pub parameters: Map,
+    pub reclaim_policy: Option<String>,
+    #[serde(deserialize_with = "or_default")]
+    pub mount_options: Vec<String>,
+    pub volume_binding_mode: Option<String>,
+    #[serde(deserialize_with = "or_default")]
+    pub allowed_topologies: Vec<AllowedTerm>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct AllowedTerm {
+    #[serde(deserialize_with = "or_default")]
+    pub match_label_expressions: Vec<AllowedValues>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct AllowedValues {
+    pub key: String,
+    #[serde(deserialize_with = "or_default")]
+    pub values: Vec<String>,
+}
+
+impl Class {
+    pub fn waits_for_consumer(&self) -> bool {
+        self.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer")
+    }
+
+    pub fn is_immediate(&self) -> bool {
+        self.volume_binding_mode.as_deref() == Some("Immediate")
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct AttributesClass {
+    pub metadata: Meta,
+    pub driver_name: String,
+    #[serde(deserialize_with = "or_default")]
+    pub parameters: Map,
+}
+
+#[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[serde(default)]
+pub struct Node {
+    #[prost(message, required, tag = "1")]
+    pub metadata: Meta,
+}
+
+#[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[serde(default)]
+pub struct CsiNode {
+    #[prost(message, required, tag = "1")]
+    pub metadata: Meta,
+    #[prost(message, required, tag = "2")]
+    pub spec: CsiNodeSpec,
+}
+
+#[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[serde(default)]
+pub struct CsiNodeSpec {
+    #[prost(message, repeated, tag = "1")]
+    #[serde(deserialize_with = "or_default")]
+    pub drivers: Vec<Registration>,
+}
+
+#[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Registration {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, repeated, tag = "3")]
+    #[serde(deserialize_with = "or_default")]
+    pub topology_keys: Vec<String>,
+}
+
+impl CsiNode {
+    /// `None` if the driver is not registered on this node.
+    pub fn topology_keys(&self, driver: &str) -> Option<&[String]> {
+        let registration = self.spec.drivers.iter().find(|each| each.name == driver)?;
+        Some(&registration.topology_keys)
+    }
+}
+
+#[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[serde(default)]
+pub struct Attachment {
+    #[prost(message, required, tag = "1")]
+    pub metadata: Meta,
+    #[prost(message, required, tag = "2")]
+    pub spec: AttachmentSpec,
+}
+
+#[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct AttachmentSpec {
+    #[prost(message, required, tag = "2")]
+    pub source: AttachmentSource,
+    #[prost(string, tag = "3")]
+    pub node_name: String,
+}
+
+#[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct AttachmentSource {
+    #[prost(string, optional, tag = "1")]
+    pub persistent_volume_name: Option<String>,
+}
