@@ -1,0 +1,19 @@
+//! End-to-end tests: the real binary, a real control plane and the test driver.
+//!
+//! They are one test binary so that they share one control plane. `hack/test.sh` sets it up.
+
+mod provisioning;
+
+use std::path::PathBuf;
+
+use testkit::World;
+
+/// The sidecar under test: this package's, unless `CSI_PROVISIONER` names another.
+fn binary() -> PathBuf {
+    std::env::var_os("CSI_PROVISIONER")
+        .map_or_else(|| env!("CARGO_BIN_EXE_csi-provisioner").into(), PathBuf::from)
+}
+
+fn world() -> World {
+    World::new(binary())
+}

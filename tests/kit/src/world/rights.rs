@@ -1,0 +1,127 @@
+//! The sidecar account's RBAC. Every change returns only once the API server enforces it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::{Value, json};
+
+use super::{ACCOUNT, World};
+use crate::kind::*;
+use crate::{lock, wait};
+
+/// Verbs by kind.
+pub(super) type Rights = BTreeMap<Kind, BTreeSet<String>>;
+
+/// What the Go sidecar's example manifest grants, optional rules included.
+const STOCK: &[(Kind, &str)] = &[
+    (PV, "get list watch create patch delete"),
+    (CLAIM, "get list watch update"),
+    (CLASS, "get list watch"),
+    (EVENT, "list watch create update patch"),
+    (NODE, "get list watch"),
+    (CSI_NODE, "get list watch"),
+    (ATTACHMENT, "get list watch"),
+    (ATTRIBUTES_CLASS, "get"),
+    (SECRET, "get"),
+    (SNAPSHOT, "get list watch update"),
+    (SNAPSHOT_CONTENT, "get list"),
+    (REFERENCE_GRANT, "get list watch"),
+    (LEASE, "get list watch create update delete"),
+    (CAPACITY, "get list watch create update patch delete"),
+    (POD, "get"),
+    (REPLICA_SET, "get"),
+];
+
+/// The kinds that it grants in the sidecar's namespace only.
+const LOCAL: &[Kind] = &[LEASE, CAPACITY, POD, REPLICA_SET];
+
+fn words(verbs: &str) -> BTreeSet<String> {
+    verbs.split_whitespace().map(str::to_owned).collect()
+}
+
+fn role_for(kind: Kind) -> Kind {
+    if LOCAL.contains(&kind) { ROLE } else { CLUSTER_ROLE }
+}
+
+fn rules(rights: &Rights, role: Kind) -> Vec<Value> {
+    let granted = rights.iter().filter(|(kind, verbs)| role_for(**kind) == role && !verbs.is_empty());
+    granted
+        .map(|(kind, verbs)| json!({"apiGroups": [kind.group_version().0], "resources": [kind.plural], "verbs": verbs}))
+        .collect()
+}
+
+/// Each kind and verb that `rights` has and `other` lacks.
+fn beyond<'a>(rights: &'a Rights, other: &'a Rights) -> impl Iterator<Item = (Kind, &'a String)> {
+    let all = rights.iter().flat_map(|(&kind, verbs)| verbs.iter().map(move |verb| (kind, verb)));
+    all.filter(|(kind, verb)| !other.get(kind).is_some_and(|verbs| verbs.contains(*verb)))
+}
+
+impl World {
+    pub(super) fn bind_roles(&self) {
+        for (role, binding) in [(CLUSTER_ROLE, CLUSTER_ROLE_BINDING), (ROLE, ROLE_BINDING)] {
+            self.create(role, &self.name, json!({}));
+            let role = json!({"apiGroup": role.group_version().0, "kind": role.name, "name": self.name});
+            let account = json!({"kind": SERVICE_ACCOUNT.name, "namespace": self.name, "name": ACCOUNT});
+            self.create(binding, &self.name, json!({"roleRef": role, "subjects": [account]}));
+        }
+        self.restore_rights();
+    }
+
+    /// Adds verbs, given as in `"get list"`.
+    pub fn grant(&self, kind: Kind, verbs: &str) {
+        self.change_rights(|rights| rights.entry(kind).or_default().extend(words(verbs)));
+    }
+
+    /// Takes verbs away, given as in `"get list"`. Watches that are open live on, as in any cluster.
+    pub fn revoke(&self, kind: Kind, verbs: &str) {
+        let lost = words(verbs);
+        self.change_rights(|rights| rights.entry(kind).or_default().retain(|verb| !lost.contains(verb)));
+    }
+
+    pub fn revoke_all(&self, kind: Kind) {
+        self.change_rights(|rights| drop(rights.remove(&kind)));
+    }
+
+    /// Takes all cluster-wide rights away, as when another install overwrites the ClusterRoleBinding.
+    pub fn revoke_cluster_role(&self) {
+        self.change_rights(|rights| rights.retain(|&kind, _| role_for(kind) == ROLE));
+    }
+
+    pub fn revoke_everything(&self) {
+        self.change_rights(Rights::clear);
+    }
+
+    /// Goes back to the stock rights.
+    pub fn restore_rights(&self) {
+        self.change_rights(|rights| {
+            *rights = STOCK.iter().map(|&(kind, verbs)| (kind, words(verbs))).collect()
+        });
+    }
+
+    /// Whether the API server lets the sidecar's account do this in its namespace.
+    pub fn may(&self, verb: &str, kind: Kind) -> bool {
+        let group = kind.group_version().0;
+        let action = json!({"verb": verb, "group": group, "resource": kind.plural, "namespace": self.name});
+        let review = json!({"spec": {"user": self.user(), "resourceAttributes": action}});
+        let path = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
+        self.api().must("POST", path, Some(&review))["status"]["allowed"] == true
+    }
+
+    fn change_rights(&self, change: impl FnOnce(&mut Rights)) {
+        let mut rights = lock(&self.rights);
+        let before = rights.clone();
+        change(&mut rights);
+        for role in [CLUSTER_ROLE, ROLE] {
+            let gained = beyond(&rights, &before).map(|right| (right, true));
+            let lost = beyond(&before, &rights).map(|right| (right, false));
+            // A role changes as a whole, so one of its changes tells of all.
+            if let Some(((kind, verb), allowed)) =
+                gained.chain(lost).find(|((kind, _), _)| role_for(*kind) == role)
+            {
+                self.patch(role, &self.name, json!({"rules": rules(&rights, role)}));
+                wait(&format!("the right to {verb} {} to change", kind.plural), || {
+                    self.may(verb, kind) == allowed
+                });
+            }
+        }
+    }
+}
