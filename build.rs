@@ -1,9 +1,67 @@
-//! Generates the CSI messages, without protoc.
+//! Generates the CSI messages, without protoc, and names the version.
 
-fn main() -> Result<(), Box<dyn std::error::Error>> {
+use std::error::Error;
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs};
+
+use protox::prost_reflect::{DescriptorPool, FieldDescriptor};
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let commit = commit_from_git().or_else(commit_from_package).or_else(commit_from_variable);
+    let commit: String =
+        commit.as_deref().unwrap_or("unknown").chars().filter(char::is_ascii_graphic).take(12).collect();
+    println!("cargo::rustc-env=CSI_PROVISIONER_VERSION=v{}+{commit}", env::var("CARGO_PKG_VERSION")?);
+
     println!("cargo::rerun-if-changed=proto/csi.proto");
-    println!("cargo::rustc-env=CSI_PROVISIONER_VERSION=v{}", env!("CARGO_PKG_VERSION"));
-    let descriptors = protox::compile(["csi.proto"], ["proto"])?;
-    tonic_prost_build::configure().build_client(false).build_server(false).btree_map(".").compile_fds(descriptors)?;
+    let mut compiler = protox::Compiler::new(["proto"])?;
+    compiler.include_imports(true).include_source_info(true).open_file("csi.proto")?;
+    let sensitive = sensitive_messages(&compiler.descriptor_pool())?;
+    println!("cargo::rustc-env=CSI_SENSITIVE_MESSAGES={}", sensitive.join(" "));
+    let generator = tonic_prost_build::configure().build_client(false).build_server(false).btree_map(".");
+    generator.skip_debug(sensitive).compile_fds(compiler.file_descriptor_set())?;
     Ok(())
+}
+
+/// These get no derived `Debug`. Mount flags are not marked as secret, but may hold credentials too.
+fn sensitive_messages(pool: &DescriptorPool) -> Result<Vec<String>, &'static str> {
+    let marker = pool.get_extension_by_name("csi.v1.csi_secret").ok_or("csi.proto lacks csi_secret")?;
+    let is_sensitive =
+        |field: FieldDescriptor| field.options().has_extension(&marker) || field.name() == "mount_flags";
+    let messages = pool.all_messages().filter(|message| message.fields().any(is_sensitive));
+    Ok(messages.map(|message| format!(".{}", message.full_name())).collect())
+}
+
+fn commit_from_git() -> Option<String> {
+    // Unpacked sources may lie inside someone else's repository.
+    if !Path::new(".git").exists() {
+        return None;
+    }
+    let branch = git(&["symbolic-ref", "--quiet", "HEAD"]);
+    let files = ["HEAD", "logs/HEAD"].into_iter().chain(branch.as_deref());
+    // Cargo would take a missing file for one that changes on every build.
+    for file in files
+        .filter_map(|file| git(&["rev-parse", "--git-path", file]))
+        .filter(|file| Path::new(file).exists())
+    {
+        println!("cargo::rerun-if-changed={file}");
+    }
+    git(&["rev-parse", "HEAD"])
+}
+
+fn git(arguments: &[&str]) -> Option<String> {
+    let output =
+        Command::new("git").args(arguments).output().ok().filter(|output| output.status.success())?;
+    Some(String::from_utf8(output.stdout).ok()?.trim().to_owned())
+}
+
+/// `cargo package` records the commit.
+fn commit_from_package() -> Option<String> {
+    let record = fs::read_to_string(".cargo_vcs_info.json").ok()?;
+    record.split_once("\"sha1\"")?.1.split('"').nth(1).map(str::to_owned)
+}
+
+fn commit_from_variable() -> Option<String> {
+    println!("cargo::rerun-if-env-changed=CSI_PROVISIONER_COMMIT");
+    env::var("CSI_PROVISIONER_COMMIT").ok().filter(|commit| !commit.is_empty())
 }

@@ -1,5 +1,6 @@
 //! A drop-in replacement for the Kubernetes CSI external-provisioner sidecar.
 
+mod causes;
 mod cluster;
 mod config;
 mod driver;

@@ -1,6 +1,13 @@
 //! The CSI driver.
 
+mod channel;
 pub mod csi;
+mod handshake;
+mod metrics;
+mod redact;
 mod session;
+mod socket;
+mod witness;
 
 pub use session::{CallError, Endpoint, Profile, Session};
+pub use socket::Socket;

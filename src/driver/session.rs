@@ -30,7 +30,8 @@ pub trait Session {
 
     async fn delete_volume(&self, id: &str, secret: &Secret, migrated: bool) -> Result<(), CallError>;
 
-    async fn capacity(&self, request: csi::GetCapacityRequest) -> Result<csi::GetCapacityResponse, CallError>;
+    async fn capacity(&self, request: csi::GetCapacityRequest)
+    -> Result<csi::GetCapacityResponse, CallError>;
 
     /// Returns, with the cause, once the connection has closed or the driver has stopped answering.
     async fn lost(&self) -> String;

@@ -1,0 +1,67 @@
+//! The token bucket behind `--kube-api-qps` and `--kube-api-burst`.
+
+use std::time::Duration;
+
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+
+/// How long a request waits for a spare token before it queues like any other.
+const PATIENCE: Duration = Duration::from_secs(2);
+const SHORTEST_WAIT: Duration = Duration::from_millis(1);
+const LONGEST_WAIT: Duration = Duration::from_hours(1);
+
+pub struct Bucket {
+    per_second: f64,
+    burst: f64,
+    /// The lock is fair, so it is also the queue. A token is taken only when its wait is over.
+    level: Mutex<Level>,
+}
+
+struct Level {
+    tokens: f64,
+    at: Instant,
+}
+
+impl Bucket {
+    pub fn new(per_second: f64, burst: u32) -> Self {
+        let burst = f64::from(burst.max(1));
+        Self { per_second, burst, level: Mutex::new(Level { tokens: burst, at: Instant::now() }) }
+    }
+
+    pub async fn take(&self) {
+        let mut level = self.level.lock().await;
+        while let Err(wait) = self.take_if_at_least(1.0, &mut level) {
+            sleep(wait).await;
+        }
+    }
+
+    /// Leaves half of the burst to others, and lets all of them go first.
+    pub async fn take_spare(&self) {
+        let spare = async {
+            loop {
+                let taken =
+                    self.take_if_at_least((self.burst / 2.0).floor() + 1.0, &mut *self.level.lock().await);
+                match taken {
+                    Ok(()) => return,
+                    Err(wait) => sleep(wait).await,
+                }
+            }
+        };
+        if timeout(PATIENCE, spare).await.is_err() {
+            self.take().await;
+        }
+    }
+
+    /// Takes one token, or says how long it will be until there are `needed`.
+    fn take_if_at_least(&self, needed: f64, level: &mut Level) -> Result<(), Duration> {
+        let now = Instant::now();
+        level.tokens = (level.tokens + (now - level.at).as_secs_f64() * self.per_second).min(self.burst);
+        level.at = now;
+        if level.tokens >= needed {
+            level.tokens -= 1.0;
+            return Ok(());
+        }
+        let wait = Duration::try_from_secs_f64((needed - level.tokens) / self.per_second);
+        Err(wait.unwrap_or(LONGEST_WAIT).clamp(SHORTEST_WAIT, LONGEST_WAIT))
+    }
+}

@@ -1,0 +1,163 @@
+//! The API server over HTTP.
+//!
+//! `read` and `write` turn each operation into a `request`, which waits for the `bucket`, takes its `credentials`
+//! and goes out on a connection of the `pool`. A reply is cut up by `split` as it arrives, and read by `decode`.
+
+mod access;
+mod bucket;
+mod credentials;
+mod decode;
+mod dial;
+mod path;
+mod pool;
+mod protobuf;
+mod proxy;
+mod read;
+mod request;
+mod split;
+mod status;
+mod write;
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+use async_trait::async_trait;
+use http::Method;
+use serde_json::Value;
+
+use self::bucket::Bucket;
+use self::credentials::Credentials;
+use self::dial::Dialer;
+pub use self::path::{api_path, resource_path};
+use self::pool::Pool;
+use self::request::Request;
+use super::backend::{Backend, Change, Edit, Event, Right, Scope};
+use super::error::ApiResult;
+use crate::config::{ApiAccess, RateLimit};
+use crate::model::{Key, Kind, Lease, Object, Volume};
+
+/// Clones share their connections and their rate limit.
+#[derive(Clone)]
+pub struct Client {
+    server: Rc<Server>,
+    bucket: Option<Rc<Bucket>>,
+}
+
+struct Server {
+    url: String,
+    default_namespace: String,
+    credentials: Credentials,
+    pool: Pool,
+    /// The kinds that we may list but not get.
+    listed_only: RefCell<BTreeSet<Kind>>,
+}
+
+impl Client {
+    /// Loads the configuration and sends nothing. The client has no rate limit.
+    pub async fn connect(access: &ApiAccess) -> Result<Self, String> {
+        let config = access::load(access).await?;
+        let server = Server {
+            url: config.cluster_url.to_string().trim_end_matches('/').to_owned(),
+            credentials: Credentials::new(&config)?,
+            pool: Pool::new(Dialer::new(&config)?),
+            default_namespace: config.default_namespace,
+            listed_only: RefCell::default(),
+        };
+        Ok(Self { server: Rc::new(server), bucket: None })
+    }
+
+    /// A client on the same connections, with a rate limit of its own.
+    pub fn with_rate(&self, rate: RateLimit) -> Self {
+        let bucket = match rate {
+            RateLimit::Unlimited => None,
+            RateLimit::Bucket { per_second, burst } => Some(Rc::new(Bucket::new(per_second, burst))),
+        };
+        Self { server: Rc::clone(&self.server), bucket }
+    }
+
+    pub fn server(&self) -> String {
+        self.server.url.clone()
+    }
+
+    /// The namespace of the kubeconfig's context, or of the pod.
+    pub fn default_namespace(&self) -> &str {
+        &self.server.default_namespace
+    }
+
+    /// Any request that `Backend` lacks. The body of a PATCH is a JSON merge patch.
+    pub async fn json(&self, method: Method, path_and_query: &str, body: Option<&Value>) -> ApiResult<Value> {
+        let mut request = Request::new(method, path_and_query.to_owned());
+        if let Some(body) = body {
+            request = request.json(body)?;
+        }
+        decode::json(&self.send(&request).await?.whole().await?)
+    }
+}
+
+#[async_trait(?Send)]
+impl Backend for Client {
+    async fn get(&self, kind: Kind, key: &Key) -> ApiResult<Option<Object>> {
+        let found = self.read_one(kind, key, read::Detail::Record).await?;
+        found.map(|(encoding, bytes)| decode::object(kind, encoding, &bytes)).transpose()
+    }
+
+    async fn list(&self, kind: Kind, scope: &Scope, each: &mut dyn FnMut(Object)) -> ApiResult<String> {
+        self.read_all(kind, scope, read::Detail::Record, &mut |encoding, bytes| {
+            if let Some(object) = decode::object_or_warn(kind, encoding, bytes) {
+                each(object);
+            }
+        })
+        .await
+    }
+
+    async fn watch(
+        &self,
+        kind: Kind,
+        scope: &Scope,
+        version: &mut String,
+        each: &mut dyn FnMut(Change<Object>),
+    ) -> ApiResult<()> {
+        self.follow(kind, scope, version, each).await
+    }
+
+    async fn edit(&self, kind: Kind, key: &Key, version: &str, edit: Edit<'_>) -> ApiResult<()> {
+        let found = self.read_one(kind, key, read::Detail::Everything).await?;
+        let (_, stored) = found.ok_or_else(|| path::not_found(kind.resource().plural, &key.name))?;
+        match write::edit(kind, key, decode::json(&stored)?, version, edit)? {
+            Some(request) => self.submit(request).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn create_volume(&self, volume: &Volume) -> ApiResult<()> {
+        self.submit(write::create_volume(volume)?).await
+    }
+
+    async fn delete_volume(&self, name: &str, uid: &str) -> ApiResult<()> {
+        self.submit(write::delete_volume(name, uid)?).await
+    }
+
+    async fn set_volume_finalizer(
+        &self,
+        name: &str,
+        uid: &str,
+        version: Option<&str>,
+        present: bool,
+    ) -> ApiResult<()> {
+        self.submit(write::volume_finalizer(name, uid, version, present)?).await
+    }
+
+    async fn put_lease(&self, lease: &Lease) -> ApiResult<Lease> {
+        decode::json(&self.send(&write::lease(lease)?).await?.whole().await?)
+    }
+
+    async fn put_event(&self, event: &Event) -> ApiResult<()> {
+        self.submit(write::event(event)?).await
+    }
+
+    async fn may(&self, right: &Right) -> ApiResult<bool> {
+        let review: Value = decode::json(&self.send(&write::access_review(right)?).await?.whole().await?)?;
+        Ok(review.pointer("/status/allowed") == Some(&Value::Bool(true)))
+    }
+}

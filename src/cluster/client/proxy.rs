@@ -1,0 +1,46 @@
+//! Which proxy, if any, stands between us and the API server.
+
+use std::net::IpAddr;
+
+use http::Uri;
+use hyper_util::client::proxy::matcher::{Intercept, Matcher};
+
+/// A kubeconfig's `proxy-url` always applies. The variables follow Go's rules, so they never apply to loopback.
+/// `server` has an explicit port.
+pub fn choose(
+    server: &Uri,
+    configured: Option<&Uri>,
+    variable: impl Fn(&str) -> Option<String>,
+) -> Result<Option<Intercept>, String> {
+    let either_case = |name: &str| {
+        let set = |name: &str| variable(name).filter(|value| !value.is_empty());
+        set(name).or_else(|| set(&name.to_lowercase()))
+    };
+    let name = if server.scheme_str() == Some("https") { "HTTPS_PROXY" } else { "HTTP_PROXY" };
+    let (source, url) = match (configured, either_case(name)) {
+        (Some(url), _) => ("proxy-url", url.to_string()),
+        (None, Some(url)) if !is_exempt(server, &either_case("NO_PROXY").unwrap_or_default()) => (name, url),
+        _ => return Ok(None),
+    };
+    let proxy = Matcher::builder().all(url).build().intercept(server);
+    let proxy = proxy
+        .filter(|proxy| matches!(proxy.uri().scheme_str(), Some("http" | "https" | "socks5" | "socks5h")));
+    proxy.map(Some).ok_or_else(|| format!("{source} is not an http, https or socks5 URL"))
+}
+
+/// Without the brackets of an IPv6 address.
+pub fn bare_host(url: &Uri) -> &str {
+    url.host().unwrap_or_default().trim_matches(['[', ']'])
+}
+
+fn is_exempt(server: &Uri, no_proxy: &str) -> bool {
+    let host = bare_host(server);
+    let is_loopback = host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
+    // The matcher knows neither `host:port` nor `*.domain`.
+    let port = format!(":{}", server.port_u16().unwrap_or_default());
+    let entries = no_proxy.split(',').map(str::trim);
+    let plain =
+        entries.clone().map(|entry| entry.strip_suffix(&port).unwrap_or(entry).trim_matches(['*', '[', ']']));
+    let matcher = Matcher::builder().all("http://proxy").no(plain.collect::<Vec<_>>().join(",")).build();
+    is_loopback || entries.clone().any(|entry| entry == "*") || matcher.intercept(server).is_none()
+}

@@ -1,0 +1,195 @@
+//! One exchange with the API server: rate limit, deadline, `Retry-After` and the count of requests.
+
+use std::rc::Rc;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{ACCEPT, CONTENT_TYPE, RETRY_AFTER, USER_AGENT};
+use http::{Method, StatusCode};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use prometheus::{IntCounterVec, register_int_counter_vec};
+use serde::Serialize;
+use tokio::time::{Instant, sleep_until, timeout_at};
+
+use super::decode::{Encoding, undecodable};
+use super::pool::{Connection, Outgoing};
+use super::{Client, Server, path, protobuf, status};
+use crate::causes::with_causes;
+use crate::cluster::error::{ApiError, ApiResult, Fault};
+
+pub const DEADLINE: Duration = Duration::from_secs(15);
+pub const JSON: &str = "application/json";
+pub const PROTOBUF_OR_JSON: &str = "application/vnd.kubernetes.protobuf,application/json";
+
+const AGENT: &str = concat!("csi-provisioner/", env!("CSI_PROVISIONER_VERSION"));
+/// How long a request goes on obeying `Retry-After` before it fails.
+const PATIENCE: Duration = Duration::from_secs(30);
+const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
+const LARGEST_REPLY: usize = 64 << 20;
+
+static REQUESTS: LazyLock<IntCounterVec> = LazyLock::new(|| {
+    let help =
+        "Requests to the API server, by Kubernetes verb and HTTP status code (error if no reply came).";
+    register_int_counter_vec!("csi_provisioner_api_requests_total", help, &["verb", "code"])
+        .expect("the name is valid and registered once")
+});
+
+pub struct Request {
+    pub method: Method,
+    pub path: String,
+    pub verb: &'static str,
+    pub accept: &'static str,
+    pub content_type: &'static str,
+    pub body: Bytes,
+    /// It takes from the rate limit only what other requests leave.
+    pub gives_way: bool,
+}
+
+/// A reply whose body is still to be read.
+pub struct Reply {
+    pub encoding: Encoding,
+    /// For the rest of the body. The reader of a stream moves it.
+    pub deadline: Instant,
+    code: StatusCode,
+    retry_after: Option<Duration>,
+    body: Incoming,
+    server: Rc<Server>,
+    _connection: Rc<Connection>,
+}
+
+impl Request {
+    pub fn new(method: Method, path: String) -> Self {
+        let (verb, content_type) = match method {
+            Method::POST => ("create", JSON),
+            Method::PUT => ("update", JSON),
+            Method::PATCH => ("patch", "application/merge-patch+json"),
+            Method::DELETE => ("delete", JSON),
+            _ => ("get", JSON),
+        };
+        Self { method, path, verb, accept: JSON, content_type, body: Bytes::new(), gives_way: false }
+    }
+
+    pub fn json(self, body: &impl Serialize) -> ApiResult<Self> {
+        Ok(Self { body: serde_json::to_vec(body).map_err(unsendable)?.into(), ..self })
+    }
+
+    fn outgoing(&self) -> ApiResult<Outgoing> {
+        let mut path = self.path.clone();
+        if self.verb != "watch" {
+            path::add_query(&mut path, "timeout", &format!("{}s", DEADLINE.as_secs()));
+        }
+        let mut head = http::Request::builder().method(&self.method).uri(path);
+        if !self.body.is_empty() {
+            head = head.header(CONTENT_TYPE, self.content_type);
+        }
+        head.header(ACCEPT, self.accept)
+            .header(USER_AGENT, AGENT)
+            .body(self.body.clone().into())
+            .map_err(unsendable)
+    }
+
+    /// Only a 429 shows that a write did not happen. Those who write Leases have deadlines of their own.
+    fn pause_after(&self, reply: &Reply) -> Option<Duration> {
+        let pause = match reply.code {
+            _ if self.path.starts_with("/apis/coordination.k8s.io/") => return None,
+            StatusCode::TOO_MANY_REQUESTS => reply.retry_after.unwrap_or_default(),
+            _ if self.method == Method::GET => reply.retry_after?,
+            _ => return None,
+        };
+        Some(pause.clamp(SHORTEST_PAUSE, PATIENCE))
+    }
+}
+
+impl Client {
+    /// Any status but success is an error.
+    pub(super) async fn send(&self, request: &Request) -> ApiResult<Reply> {
+        let mut give_up = None;
+        loop {
+            match &self.bucket {
+                Some(bucket) if request.gives_way => bucket.take_spare().await,
+                Some(bucket) if request.verb != "watch" => bucket.take().await,
+                _ => {}
+            }
+            let reply = self.exchange(request).await;
+            let code = reply.as_ref().map_or("error", |reply| reply.code.as_str());
+            REQUESTS.with_label_values(&[request.verb, code]).inc();
+            let reply = reply?;
+            if reply.code.is_success() {
+                return Ok(reply);
+            }
+            if reply.code == StatusCode::UNAUTHORIZED {
+                self.server.credentials.refused();
+            }
+            let (code, encoding, pause) = (reply.code, reply.encoding, request.pause_after(&reply));
+            let error = status::of_reply(code, encoding, reply.whole().await?, &request.path);
+            let now = Instant::now();
+            match pause.filter(|_| error.fault == Fault::Unavailable) {
+                Some(pause) if now + pause <= *give_up.get_or_insert(now + PATIENCE) => {
+                    sleep_until(now + pause).await
+                }
+                _ => return Err(error),
+            }
+        }
+    }
+
+    /// For a write whose reply says nothing new. Protobuf costs the server least to write.
+    pub(super) async fn submit(&self, request: Request) -> ApiResult<()> {
+        let mut reply = self.send(&Request { accept: PROTOBUF_OR_JSON, ..request }).await?;
+        while reply.chunk().await?.is_some() {}
+        Ok(())
+    }
+
+    async fn exchange(&self, request: &Request) -> ApiResult<Reply> {
+        let outgoing = request.outgoing()?;
+        let deadline = Instant::now() + DEADLINE;
+        let server = &self.server;
+        let sending = async { server.pool.send(server.credentials.sign(outgoing).await?).await };
+        let (response, connection) = server.by(deadline, sending).await?;
+        let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
+        let is_protobuf = header(CONTENT_TYPE).is_some_and(|value| value.starts_with(protobuf::MEDIA_TYPE));
+        Ok(Reply {
+            encoding: if is_protobuf { Encoding::Protobuf } else { Encoding::Json },
+            deadline,
+            code: response.status(),
+            retry_after: header(RETRY_AFTER).and_then(|value| value.parse().ok()).map(Duration::from_secs),
+            body: response.into_body(),
+            server: Rc::clone(server),
+            _connection: connection,
+        })
+    }
+}
+
+impl Server {
+    async fn by<T>(&self, deadline: Instant, step: impl Future<Output = Result<T, String>>) -> ApiResult<T> {
+        let outcome = timeout_at(deadline, step).await.unwrap_or_else(|_| Err("no answer in time".into()));
+        outcome.map_err(|cause| {
+            self.pool.drop_unpinged();
+            ApiError::new(Fault::Unavailable, format!("API server {}: {cause}", self.url))
+        })
+    }
+}
+
+impl Reply {
+    pub async fn chunk(&mut self) -> ApiResult<Option<Bytes>> {
+        let next = async { self.body.frame().await.transpose().map_err(|error| with_causes(&error)) };
+        let frame = self.server.by(self.deadline, next).await?;
+        Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
+    }
+
+    pub async fn whole(mut self) -> ApiResult<Bytes> {
+        let mut whole = Vec::new();
+        while let Some(chunk) = self.chunk().await? {
+            if whole.len() + chunk.len() > LARGEST_REPLY {
+                return Err(undecodable(format!("a reply is larger than {} MiB", LARGEST_REPLY >> 20)));
+            }
+            whole.extend_from_slice(&chunk);
+        }
+        Ok(whole.into())
+    }
+}
+
+fn unsendable(error: impl std::fmt::Display) -> ApiError {
+    ApiError::new(Fault::Invalid, format!("cannot form a request: {error}"))
+}

@@ -1,0 +1,84 @@
+//! What a refusal by the API server means.
+
+use bytes::Bytes;
+use http::StatusCode;
+use prost::Message;
+use serde::Deserialize;
+
+use super::decode::{self, Encoding};
+use crate::cluster::error::{ApiError, Fault};
+use crate::model::or_default;
+
+#[derive(Message, Deserialize)]
+#[serde(default)]
+struct Status {
+    #[prost(string, tag = "3")]
+    message: String,
+    #[prost(string, tag = "4")]
+    reason: String,
+    #[prost(message, required, tag = "5")]
+    #[serde(deserialize_with = "or_default")]
+    details: Details,
+    #[prost(uint32, tag = "6")]
+    code: u32,
+}
+
+#[derive(Message, Deserialize)]
+#[serde(default)]
+struct Details {
+    #[prost(string, tag = "1")]
+    name: String,
+    #[prost(message, repeated, tag = "4")]
+    #[serde(deserialize_with = "or_default")]
+    causes: Vec<Cause>,
+}
+
+#[derive(Message, Deserialize)]
+#[serde(default)]
+struct Cause {
+    #[prost(string, tag = "1")]
+    reason: String,
+    #[prost(string, tag = "3")]
+    field: String,
+}
+
+/// The body may be anything, as when a load balancer answers.
+pub fn of_reply(code: StatusCode, encoding: Encoding, body: Bytes, path: &str) -> ApiError {
+    let status = decode::unwrapped(encoding, body).and_then(|bytes| decode::either(encoding, &bytes));
+    let status = Status { code: code.as_u16().into(), ..status.unwrap_or_default() };
+    let path = path.split('?').next().unwrap_or_default();
+    match status.fault() {
+        Fault::NotServed => ApiError::new(Fault::NotServed, format!("the API server does not serve {path}")),
+        fault if status.message.is_empty() => {
+            ApiError::new(fault, format!("the API server answered {code} for {path}"))
+        }
+        fault => ApiError::new(fault, status.message),
+    }
+}
+
+/// The object of a watch event of type ERROR.
+pub fn of_event(encoding: Encoding, object: &[u8]) -> ApiError {
+    decode::either(encoding, object)
+        .map_or_else(|error| error, |status: Status| ApiError::new(status.fault(), status.message))
+}
+
+impl Status {
+    fn fault(&self) -> Fault {
+        let causes = || self.details.causes.iter();
+        match self.code {
+            403 => Fault::Forbidden,
+            // Only a server that looked for the object names it. No other 404 shows that it is gone.
+            404 if self.details.name.is_empty() => Fault::NotServed,
+            404 => Fault::NotFound,
+            409 if self.reason == "AlreadyExists" => Fault::AlreadyExists,
+            409 => Fault::Conflict,
+            410 => Fault::Expired,
+            // A patch that names the UID of an earlier object is taken for a try at changing it.
+            422 if causes().any(|cause| cause.field == "metadata.uid") => Fault::Conflict,
+            504 if causes().any(|cause| cause.reason == "ResourceVersionTooLarge") => Fault::Expired,
+            401 | 407 | 408 | 421 | 425 | 429 | 499 => Fault::Unavailable,
+            400..500 => Fault::Invalid,
+            _ => Fault::Unavailable,
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! The request for each write. They use only the verbs that drivers' roles grant: no patch of a claim or a Lease,
+//! no update of a PV, and core events.
+
+use http::Method;
+use serde_json::{Map, Value, json};
+
+use super::decode::undecodable;
+use super::path::{api_path, resource_path};
+use super::protobuf;
+use super::request::Request;
+use crate::cluster::backend::{Edit, Event, Right};
+use crate::cluster::error::{ApiError, ApiResult, Fault};
+use crate::model::{Key, Kind, Lease, Volume, names};
+
+const STRATEGIC_PATCH: &str = "application/strategic-merge-patch+json";
+
+/// `None` if the object is already as wanted.
+pub fn edit(
+    kind: Kind,
+    key: &Key,
+    mut object: Value,
+    version: &str,
+    edit: Edit,
+) -> ApiResult<Option<Request>> {
+    let metadata = object.get_mut("metadata").and_then(Value::as_object_mut);
+    let metadata = metadata.ok_or_else(|| undecodable("the object has no metadata"))?;
+    if metadata.get("resourceVersion").and_then(Value::as_str) != Some(version) {
+        let message =
+            format!("{} {:?} has been modified since it was read", kind.resource().plural, key.name);
+        return Err(ApiError::new(Fault::Conflict, message));
+    }
+    if !apply(edit, metadata).ok_or_else(|| undecodable("the object's metadata is malformed"))? {
+        return Ok(None);
+    }
+    Request::new(Method::PUT, api_path(kind, &key.namespace, Some(&key.name))?).json(&object).map(Some)
+}
+
+/// Whether anything changed.
+fn apply(edit: Edit, metadata: &mut Map<String, Value>) -> Option<bool> {
+    let (name, empty) = match edit {
+        Edit::AddFinalizer(_) | Edit::RemoveFinalizer(_) => ("finalizers", json!([])),
+        Edit::SetAnnotation(..) | Edit::RemoveAnnotation(_) => ("annotations", json!({})),
+    };
+    let before = metadata.remove(name).filter(|field| !field.is_null()).unwrap_or(empty);
+    let field = metadata.entry(name).or_insert(before.clone());
+    match edit {
+        Edit::AddFinalizer(finalizer) if field.as_array()?.iter().any(|each| each == finalizer) => {}
+        Edit::AddFinalizer(finalizer) => field.as_array_mut()?.push(finalizer.into()),
+        Edit::RemoveFinalizer(finalizer) => field.as_array_mut()?.retain(|each| each != finalizer),
+        Edit::SetAnnotation(key, value) => _ = field.as_object_mut()?.insert(key.into(), value.into()),
+        Edit::RemoveAnnotation(key) => _ = field.as_object_mut()?.remove(key),
+    }
+    Some(*field != before)
+}
+
+pub fn create_volume(volume: &Volume) -> ApiResult<Request> {
+    let body = protobuf::wrap("v1", Kind::Volume.resource().kind, volume).into();
+    let request = Request::new(Method::POST, api_path(Kind::Volume, "", None)?);
+    Ok(Request { content_type: protobuf::MEDIA_TYPE, body, ..request })
+}
+
+pub fn delete_volume(name: &str, uid: &str) -> ApiResult<Request> {
+    let options = json!({"apiVersion": "v1", "kind": "DeleteOptions", "preconditions": {"uid": uid}});
+    Request::new(Method::DELETE, api_path(Kind::Volume, "", Some(name))?).json(&options)
+}
+
+pub fn volume_finalizer(name: &str, uid: &str, version: Option<&str>, present: bool) -> ApiResult<Request> {
+    let list = if present { "finalizers" } else { "$deleteFromPrimitiveList/finalizers" };
+    let mut metadata =
+        Map::from_iter([("uid".into(), uid.into()), (list.into(), json!([names::VOLUME_FINALIZER]))]);
+    metadata.extend(version.map(|version| ("resourceVersion".into(), version.into())));
+    let request = Request::new(Method::PATCH, api_path(Kind::Volume, "", Some(name))?);
+    Request { content_type: STRATEGIC_PATCH, ..request }.json(&json!({"metadata": metadata}))
+}
+
+pub fn lease(lease: &Lease) -> ApiResult<Request> {
+    let namespace = lease.metadata.namespace.as_deref().unwrap_or_default();
+    let name = lease.metadata.name.as_deref().unwrap_or_default();
+    let request = match lease.metadata.resource_version.as_deref() {
+        None | Some("") => Request::new(Method::POST, api_path(Kind::Lease, namespace, None)?),
+        Some(_) => Request::new(Method::PUT, api_path(Kind::Lease, namespace, Some(name))?),
+    };
+    request.json(lease)
+}
+
+pub fn event(event: &Event) -> ApiResult<Request> {
+    let Key { namespace, name } = &event.key;
+    let last = format!("{:.0}", event.last);
+    let request = if event.count > 1 {
+        let patch = json!({"count": event.count, "message": event.message, "lastTimestamp": last});
+        Request::new(Method::PATCH, api_path(Kind::Event, namespace, Some(name))?).json(&patch)
+    } else {
+        Request::new(Method::POST, api_path(Kind::Event, namespace, None)?).json(&json!({
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {"namespace": namespace, "name": name},
+            "involvedObject": event.about,
+            "type": if event.is_warning { "Warning" } else { "Normal" },
+            "reason": event.reason,
+            "message": event.message,
+            "source": {"component": event.component},
+            "reportingComponent": event.component,
+            "count": event.count,
+            "firstTimestamp": format!("{:.0}", event.first),
+            "lastTimestamp": last,
+        }))
+    };
+    Ok(Request { gives_way: true, ..request? })
+}
+
+pub fn access_review(right: &Right) -> ApiResult<Request> {
+    let resource = right.kind.resource();
+    let path = resource_path("authorization.k8s.io", "v1", "selfsubjectaccessreviews", "", None)?;
+    Request::new(Method::POST, path).json(&json!({
+        "apiVersion": "authorization.k8s.io/v1",
+        "kind": "SelfSubjectAccessReview",
+        "spec": {"resourceAttributes": {
+            "verb": right.verb,
+            "group": resource.group,
+            "resource": resource.plural,
+            "namespace": right.namespace,
+            "name": right.name,
+        }},
+    }))
+}

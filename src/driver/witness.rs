@@ -1,0 +1,91 @@
+//! Tells the driver's own verdict from a failure on the way.
+//!
+//! tonic reports both as a `Status`, and gives a broken socket a code that would count as final. So a witness
+//! sees each reply before tonic does, and only a `grpc-status` that it saw is the driver's.
+
+use std::error::Error;
+use std::sync::{Arc, OnceLock};
+
+use h2::Reason;
+use http::{HeaderMap, Response};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use percent_encoding::percent_decode;
+use tonic::body::Body;
+use tonic::{Code, Status};
+
+use super::session::CallError;
+use crate::causes::with_causes;
+
+/// Holds how the stream ended: with a status, which may be OK, or with a break.
+#[derive(Clone, Default)]
+pub struct Witness(Arc<OnceLock<CallError>>);
+
+impl Witness {
+    pub fn observe(self, response: hyper::Result<Response<Incoming>>) -> hyper::Result<Response<Body>> {
+        let mut response = response.inspect_err(|error| self.saw_break(error))?;
+        self.saw_headers(response.headers_mut());
+        let of_breaks = self.clone();
+        Ok(response.map(|body| {
+            let body = body.map_frame(move |mut frame| {
+                if let Some(trailers) = frame.trailers_mut() {
+                    self.saw_headers(trailers);
+                }
+                frame
+            });
+            Body::new(body.map_err(move |error| {
+                of_breaks.saw_break(&error);
+                error
+            }))
+        }))
+    }
+
+    /// Failures that are not the driver's get the codes that gRPC's Go library would give them.
+    pub fn judge<T>(&self, outcome: Result<T, Status>) -> Result<T, CallError> {
+        match (outcome, self.0.get()) {
+            (_, Some(end)) if end.code != Code::Ok => Err(end.clone()),
+            (Ok(reply), Some(_)) => Ok(reply),
+            (Ok(_), None) => Err(local(Code::Internal, "the reply ended without a status")),
+            (Err(status), _) => Err(match status.code() {
+                Code::OutOfRange => local(Code::ResourceExhausted, status.message()),
+                Code::Unknown | Code::Ok => local(Code::Internal, status.message()),
+                code => local(code, status.message()),
+            }),
+        }
+    }
+
+    fn saw_headers(&self, headers: &mut HeaderMap) {
+        // CSI has no use for details, and tonic must not trip over malformed ones.
+        headers.remove("grpc-status-details-bin");
+        let number = headers.get("grpc-status").and_then(|value| value.to_str().ok()?.parse::<u16>().ok());
+        if let Some(number) = number {
+            let message =
+                headers.get("grpc-message").map(|value| percent_decode(value.as_bytes()).decode_utf8_lossy());
+            let message = message.unwrap_or_default().into_owned();
+            self.0.get_or_init(|| CallError {
+                code: Code::from_i32(number.into()),
+                message,
+                from_driver: true,
+            });
+        }
+    }
+
+    fn saw_break(&self, error: &hyper::Error) {
+        let reset = error
+            .source()
+            .and_then(|cause| cause.downcast_ref::<h2::Error>())
+            .filter(|cause| cause.is_reset());
+        let code = match reset.and_then(h2::Error::reason) {
+            None | Some(Reason::REFUSED_STREAM) => Code::Unavailable,
+            Some(Reason::CANCEL) => Code::Cancelled,
+            Some(Reason::ENHANCE_YOUR_CALM | Reason::FLOW_CONTROL_ERROR) => Code::ResourceExhausted,
+            Some(Reason::INADEQUATE_SECURITY) => Code::PermissionDenied,
+            Some(_) => Code::Internal,
+        };
+        self.0.get_or_init(|| local(code, &with_causes(error)));
+    }
+}
+
+pub fn local(code: Code, message: &str) -> CallError {
+    CallError { code, message: message.into(), from_driver: false }
+}
