@@ -1,6 +1,7 @@
 //! A drop-in replacement for the Kubernetes CSI external-provisioner sidecar.
 
 mod causes;
+mod cli;
 mod cluster;
 mod config;
 mod driver;

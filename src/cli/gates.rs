@@ -1,0 +1,59 @@
+//! Feature gates: three that matter, and those that are accepted so that existing manifests start.
+
+use std::collections::BTreeMap;
+
+use super::exit::Exit;
+use super::values::Pairs;
+use crate::config::Gates;
+
+const TOPOLOGY: &str = "Topology";
+const ATTRIBUTES_CLASS: &str = "VolumeAttributesClass";
+const CROSS_NAMESPACE: &str = "CrossNamespaceVolumeDataSource";
+
+/// The Go sidecar links the API server's library, and so accepts its gates.
+const API_SERVER_GATES: &str = "\
+    APIResponseCompression APIServerIdentity APIServerTracing APIServingWithRoutine \
+    AggregatedDiscoveryRemoveBetaType AllowParsingUserUIDFromCertAuth AllowUnsafeMalformedObjectDeletion \
+    AnonymousAuthConfigurableEndpoints AuthorizeWithSelectors BtreeWatchCache CBORServingAndStorage \
+    ConcurrentWatchObjectDecode ConsistentListFromCache ConstrainedImpersonation CoordinatedLeaderElection \
+    DeclarativeValidation DeclarativeValidationBeta DeclarativeValidationTakeover DetectCacheInconsistency \
+    KMSv1 ListFromCacheSnapshot ManifestBasedAdmissionControlConfig MutatingAdmissionPolicy OpenAPIEnums \
+    RemoteRequestHeaderUID ResilientWatchCacheInitialization RetryGenerateName SeparateCacheWatchRPC \
+    ShardedListAndWatch SizeBasedListCostEstimate StorageVersionAPI StorageVersionHash \
+    StreamingCollectionEncodingToJSON StreamingCollectionEncodingToProtobuf \
+    StructuredAuthenticationConfiguration StructuredAuthenticationConfigurationEgressSelector \
+    StructuredAuthenticationConfigurationJWKSMetrics TokenRequestServiceAccountUIDValidation \
+    UnauthenticatedHTTP2DOSMitigation UnknownVersionInteroperabilityProxy \
+    WatchCacheInitializationPostStartHook WatchList";
+
+pub fn resolve(lists: &[Pairs<bool>], notices: &mut Vec<String>) -> Result<Gates, Exit> {
+    let set: BTreeMap<&str, bool> = lists.iter().flatten().map(|(name, on)| (name.as_str(), *on)).collect();
+    for (&name, &on) in &set {
+        let remark = match name {
+            TOPOLOGY | ATTRIBUTES_CLASS if on => "is the default and can be left out",
+            TOPOLOGY | ATTRIBUTES_CLASS => "turns off a generally available feature",
+            CROSS_NAMESPACE | "AllAlpha" | "AllBeta" => continue,
+            "HonorPVReclaimPolicy" => "has no effect: the reclaim policy is always honoured",
+            "ReleaseLeaderElectionOnExit" => "has no effect: the Lease is always released on exit",
+            _ if API_SERVER_GATES.split(' ').any(|known| known == name) => {
+                "has no effect: it is the API server's"
+            }
+            _ => return Err(unknown(name)),
+        };
+        notices.push(format!("feature gate {name}={on} {remark}"));
+    }
+    let value = |name: &str| set.get(name).copied();
+    Ok(Gates {
+        topology: value(TOPOLOGY).unwrap_or(true),
+        attributes_class: value(ATTRIBUTES_CLASS).unwrap_or(true),
+        cross_namespace_sources: value(CROSS_NAMESPACE).or(value("AllAlpha")).unwrap_or(false),
+    })
+}
+
+fn unknown(name: &str) -> Exit {
+    Exit::fatal(format!(
+        "--feature-gates: unrecognized feature gate: {}; the gates with an effect are {TOPOLOGY}, \
+         {ATTRIBUTES_CLASS} and {CROSS_NAMESPACE}",
+        name.escape_debug()
+    ))
+}

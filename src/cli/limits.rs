@@ -1,0 +1,85 @@
+//! Bounds on numbers, so that no later arithmetic overflows and no loop spins.
+//!
+//! A value with which the Go sidecar works is moved into range with a warning. One with which it does
+//! nothing is refused.
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+use super::exit::Exit;
+use super::values::Nanos;
+use crate::config::RateLimit;
+
+const SHORTEST_PERIOD: Duration = Duration::from_millis(1);
+const LONGEST_DURATION: Duration = Duration::from_hours(365 * 24);
+const MOST_WORKERS: u64 = 10_000;
+const MOST_BURST: i64 = 1_000_000;
+const SLOWEST_RATE: f64 = 0.001;
+const FASTEST_RATE: f64 = 1_000_000.0;
+
+/// Collects the warnings about the command line.
+pub struct Limits {
+    pub notices: Vec<String>,
+}
+
+impl Limits {
+    /// A wait that may be skipped; a negative one is.
+    pub fn delay(&mut self, flag: &str, value: Nanos) -> Duration {
+        self.within(flag, non_negative(value), Duration::ZERO, LONGEST_DURATION)
+    }
+
+    /// The time between repeats, which is never zero.
+    pub fn period(&mut self, flag: &str, value: Nanos) -> Duration {
+        self.within(flag, non_negative(value), SHORTEST_PERIOD, LONGEST_DURATION)
+    }
+
+    pub fn positive_period(&mut self, flag: &str, value: Nanos) -> Result<Duration, Exit> {
+        if value.0 <= 0 {
+            return Err(Exit::usage(format!("{flag} must be greater than zero")));
+        }
+        Ok(self.period(flag, value))
+    }
+
+    pub fn workers(&mut self, flag: &str, value: u64) -> usize {
+        self.within(flag, value, 1, MOST_WORKERS) as usize
+    }
+
+    pub fn positive_workers(&mut self, flag: &str, value: u64) -> Result<usize, Exit> {
+        if value == 0 {
+            return Err(Exit::usage(format!("{flag} must be at least 1")));
+        }
+        Ok(self.workers(flag, value))
+    }
+
+    /// The bucket of the flags `{stem}-qps` and `{stem}-burst`.
+    pub fn rate(&mut self, stem: &str, qps: f64, burst: i64) -> Result<RateLimit, Exit> {
+        if qps < 0.0 || qps.is_infinite() {
+            return Ok(RateLimit::Unlimited);
+        }
+        // Go's client takes zero for "unset" and falls back on its own defaults.
+        let (qps, burst) = if qps == 0.0 { (5.0, if burst == 0 { 10 } else { burst }) } else { (qps, burst) };
+        if burst < 1 {
+            return Err(Exit::fatal(format!(
+                "{stem}-burst must be at least 1 unless {stem}-qps is negative"
+            )));
+        }
+        Ok(RateLimit::Bucket {
+            per_second: self.within(&format!("{stem}-qps"), qps, SLOWEST_RATE, FASTEST_RATE),
+            burst: self.within(&format!("{stem}-burst"), burst, 1, MOST_BURST) as u32,
+        })
+    }
+
+    fn within<T: Debug + PartialOrd>(&mut self, flag: &str, value: T, least: T, most: T) -> T {
+        let (bound, side) = match value {
+            _ if value < least => (least, "below"),
+            _ if value > most => (most, "above"),
+            _ => return value,
+        };
+        self.notices.push(format!("{flag} is {side} its limit; using {bound:?}"));
+        bound
+    }
+}
+
+fn non_negative(value: Nanos) -> Duration {
+    Duration::from_nanos(u64::try_from(value.0).unwrap_or(0))
+}

@@ -1,0 +1,179 @@
+//! Turns flags and variables into a [`Config`], refusing what could never work.
+
+use std::path::PathBuf;
+
+use super::exit::Exit;
+use super::flags::{CapacityFlags, ConnectionFlags, HttpFlags, NodeFlags, VolumeFlags};
+use super::limits::Limits;
+use super::syntax::CommandLine;
+use super::{Host, election, gates, logging, names};
+use crate::config::{
+    ApiAccess, Capacity, Config, Http, Naming, NodeDeployment, RateLimit, RetryDelays, VERSION,
+};
+
+/// What fits in `sockaddr_un`.
+const LONGEST_SOCKET_PATH: usize = 107;
+const UID_LENGTH: usize = 36;
+
+pub fn resolve(line: &CommandLine, host: &Host) -> Result<Config, Exit> {
+    let flags = &line.flags;
+    let volumes = &flags.volumes;
+    let mut limits = Limits { notices: line.ignored.clone() };
+    // The Go sidecar's order, which decides the exit code when several things are wrong.
+    let logging = logging::resolve(&flags.logs, &mut limits.notices)?;
+    let gates = gates::resolve(&volumes.feature_gates, &mut limits.notices)?;
+    let node = node_deployment(&flags.node, host, &mut limits)?;
+    if flags.version {
+        return Err(Exit::answer(format!("{} {VERSION}", host.program)));
+    }
+    let sweep = volumes.snapshot_orphan_sweep_interval;
+    Ok(Config {
+        http: http(&flags.http, flags.election.leader_election, &mut limits.notices)?,
+        api: api_access(&flags.connections, host),
+        api_rate: api_rate(&flags.connections, node.is_some(), &mut limits)?,
+        socket: socket(&flags.connections.csi_address)?,
+        timeout: limits.positive_period("--timeout", flags.connections.timeout)?,
+        retry: retry_delays(volumes, &mut limits),
+        workers: limits.positive_workers("--worker-threads", volumes.worker_threads)?,
+        naming: naming(volumes)?,
+        default_fstype: volumes.default_fstype.clone().unwrap_or_default(),
+        extra_create_metadata: volumes.extra_create_metadata,
+        controller_publish_readonly: volumes.controller_publish_readonly,
+        strict_topology: volumes.strict_topology,
+        immediate_topology: volumes.immediate_topology,
+        source_workers: limits.workers("--cloning-protection-threads", volumes.cloning_protection_threads),
+        prevent_volume_mode_conversion: volumes.prevent_volume_mode_conversion,
+        snapshot_sweep_interval: (sweep.0 > 0)
+            .then(|| limits.period("--snapshot-orphan-sweep-interval", sweep)),
+        capacity: capacity(&flags.capacity, host, &mut limits)?,
+        lease_namespace: election::namespace(&flags.election, host, &mut limits.notices)?,
+        election: election::resolve(&flags.election, &mut limits)?,
+        journal: flags.journal.journal,
+        recovered_volumes: flags.journal.recovered_volumes,
+        logging,
+        gates,
+        node,
+        notices: limits.notices,
+    })
+}
+
+fn given(value: &Option<String>) -> Option<String> {
+    value.clone().filter(|text| !text.is_empty())
+}
+
+fn socket(address: &str) -> Result<PathBuf, Exit> {
+    let refuse = |why: &str| Err(Exit::unsupported(format!("--csi-address: {address:?} {why}")));
+    let path = address.strip_prefix("unix://").unwrap_or(address);
+    if !path.starts_with('/') {
+        return refuse("is not a Unix socket's absolute path; write /path or unix:///path");
+    }
+    let path: PathBuf = PathBuf::from(path).components().collect();
+    if path.as_os_str().len() > LONGEST_SOCKET_PATH {
+        return refuse(&format!(
+            "is longer than the {LONGEST_SOCKET_PATH} bytes that a socket's path can have"
+        ));
+    }
+    Ok(path)
+}
+
+fn api_access(flags: &ConnectionFlags, host: &Host) -> ApiAccess {
+    let kubeconfig = host.variable("KUBECONFIG").or_else(|| given(&flags.kubeconfig));
+    let kubeconfigs = kubeconfig.into_iter().map(PathBuf::from).collect();
+    ApiAccess { kubeconfigs, context: None, master: given(&flags.master) }
+}
+
+fn api_rate(flags: &ConnectionFlags, on_every_node: bool, limits: &mut Limits) -> Result<RateLimit, Exit> {
+    // The API server feels the sum over all nodes.
+    let (qps, burst) = if on_every_node { (5.0, 10) } else { (100.0, 200) };
+    limits.rate("--kube-api", flags.kube_api_qps.unwrap_or(qps), flags.kube_api_burst.unwrap_or(burst))
+}
+
+fn retry_delays(flags: &VolumeFlags, limits: &mut Limits) -> RetryDelays {
+    let first = limits.period("--retry-interval-start", flags.retry_interval_start);
+    let longest = limits.period("--retry-interval-max", flags.retry_interval_max);
+    RetryDelays { first: first.min(longest), longest }
+}
+
+/// A name that no PV can have would make the driver create volumes that are never saved.
+fn naming(flags: &VolumeFlags) -> Result<Naming, Exit> {
+    let uid_length = match flags.volume_name_uuid_length {
+        -1 => None,
+        length @ 1..=32 => Some(length as usize),
+        other => {
+            return Err(Exit::usage(format!("--volume-name-uuid-length must be -1 or 1 to 32, not {other}")));
+        }
+    };
+    let prefix = flags.volume_name_prefix.clone();
+    if !names::is_object_name(&format!("{prefix}-{}", "0".repeat(uid_length.unwrap_or(UID_LENGTH)))) {
+        return Err(Exit::usage(format!(
+            "--volume-name-prefix: {prefix:?} cannot start a PV's name, which has at most 253 lower-case \
+             letters, digits, '-' and '.', with a letter or digit first and on both sides of each '.'"
+        )));
+    }
+    Ok(Naming { prefix, uid_length })
+}
+
+fn http(flags: &HttpFlags, election: bool, notices: &mut Vec<String>) -> Result<Option<Http>, Exit> {
+    let (address, election_health) = match (given(&flags.http_endpoint), given(&flags.metrics_address)) {
+        (None, None) => return Ok(None),
+        (Some(address), None) => (address, election),
+        (None, Some(address)) => {
+            notices.push("--metrics-address is deprecated: use --http-endpoint".into());
+            (address, false)
+        }
+        (Some(_), Some(_)) => {
+            return Err(Exit::unsupported("only one of --metrics-address and --http-endpoint can be set"));
+        }
+    };
+    let metrics_path = flags.metrics_path.clone();
+    if !metrics_path.starts_with('/') {
+        return Err(Exit::usage(format!("--metrics-path must start with '/', unlike {metrics_path:?}")));
+    }
+    Ok(Some(Http { address, metrics_path, election_health }))
+}
+
+fn capacity(flags: &CapacityFlags, host: &Host, limits: &mut Limits) -> Result<Option<Capacity>, Exit> {
+    if !flags.enable_capacity {
+        return Ok(None);
+    }
+    let namespace = host.required("NAMESPACE", "--enable-capacity")?;
+    if !names::is_namespace(&namespace) {
+        return Err(Exit::usage(format!("NAMESPACE: {namespace:?} is not a valid namespace")));
+    }
+    let owner = match flags.capacity_ownerref_level {
+        ..0 => None,
+        level => {
+            let pod =
+                host.required("POD_NAME", "--enable-capacity, unless --capacity-ownerref-level is -1")?;
+            Some((pod, u32::try_from(level).unwrap_or(u32::MAX)))
+        }
+    };
+    Ok(Some(Capacity {
+        namespace,
+        owner,
+        workers: limits.positive_workers("--capacity-threads", flags.capacity_threads)?,
+        poll_interval: limits.positive_period("--capacity-poll-interval", flags.capacity_poll_interval)?,
+        for_immediate_binding: flags.capacity_for_immediate_binding,
+        api_rate: limits.rate(
+            "--kube-api-capacity",
+            flags.kube_api_capacity_qps,
+            flags.kube_api_capacity_burst,
+        )?,
+    }))
+}
+
+fn node_deployment(
+    flags: &NodeFlags,
+    host: &Host,
+    limits: &mut Limits,
+) -> Result<Option<NodeDeployment>, Exit> {
+    if !flags.node_deployment {
+        return Ok(None);
+    }
+    Ok(Some(NodeDeployment {
+        name: host.required("NODE_NAME", "--node-deployment")?,
+        immediate_binding: flags.node_deployment_immediate_binding,
+        base_delay: limits.delay("--node-deployment-base-delay", flags.node_deployment_base_delay),
+        max_delay: limits.delay("--node-deployment-max-delay", flags.node_deployment_max_delay),
+    }))
+}

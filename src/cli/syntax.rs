@@ -1,0 +1,138 @@
+//! Makes clap read a command line the way that Go's pflag does.
+
+use std::any::TypeId;
+
+use clap::error::ErrorKind;
+use clap::parser::ValueSource;
+use clap::{Arg, ArgAction, Command, CommandFactory, FromArgMatches};
+
+use super::exit::Exit;
+use super::flags::Flags;
+use super::values::{self, Nanos};
+
+const ABOUT: &str = "Creates and deletes a CSI driver's volumes for PersistentVolumeClaims.";
+const USAGE: &str = "csi-provisioner [FLAGS]\n       csi-provisioner COMMAND [--help]";
+const TEMPLATE: &str = "\
+{about}
+
+{usage-heading} {usage}
+
+Commands (first word only):
+  doctor    Check the flags, the driver, the rights and the Lease
+  explain   Say why a claim is pending or a PV is stuck
+  intents   List the requests that the journal holds open
+  rehearse  Show what would be created and deleted, and change nothing
+
+A switch takes its value after '=', as in --immediate-topology=false.
+A DURATION has units, as in 500ms or 1m30s.
+
+{all-args}";
+
+const ONE_STREAM: &str = "logs always go to stderr, in one format";
+
+/// Flags that are accepted so that existing manifests start, with why they do nothing.
+const IDLE_SWITCHES: [(&str, &str); 8] = [
+    ("automaxprocs", "all work runs on one thread"),
+    ("enable-pprof", "there is no Go runtime to profile"),
+    ("logtostderr", ONE_STREAM),
+    ("alsologtostderr", ONE_STREAM),
+    ("add_dir_header", ONE_STREAM),
+    ("skip_headers", ONE_STREAM),
+    ("skip_log_headers", ONE_STREAM),
+    ("one_output", ONE_STREAM),
+];
+const IDLE_OPTIONS: [(&str, &str); 6] = [
+    ("connection-timeout", "the driver is awaited without a limit"),
+    ("log_dir", ONE_STREAM),
+    ("log_file", ONE_STREAM),
+    ("log_file_max_size", ONE_STREAM),
+    ("log_backtrace_at", ONE_STREAM),
+    ("stderrthreshold", ONE_STREAM),
+];
+
+pub struct CommandLine {
+    pub flags: Flags,
+    /// One warning for each thing that was typed and has no effect.
+    pub ignored: Vec<String>,
+}
+
+pub fn read(args: &[String]) -> Result<CommandLine, Exit> {
+    let refuse = |error: clap::Error| explain(&error, args);
+    let matches = command().try_get_matches_from(args).map_err(refuse)?;
+    let flags = Flags::from_arg_matches(&matches).map_err(refuse)?;
+    let idle = IDLE_SWITCHES.iter().chain(&IDLE_OPTIONS);
+    let typed = idle.filter(|(name, _)| matches.value_source(name) == Some(ValueSource::CommandLine));
+    let mut ignored: Vec<_> = typed.map(|(name, why)| format!("--{name} has no effect: {why}")).collect();
+    ignored.extend(flags.stray_words.iter().map(|word| stray_word(word)));
+    Ok(CommandLine { flags, ignored })
+}
+
+pub fn command() -> Command {
+    let hidden = |name: &'static str, action| Arg::new(name).long(name).hide(true).action(action);
+    Flags::command()
+        .name("csi-provisioner")
+        .about(ABOUT)
+        .override_usage(USAGE)
+        .help_template(TEMPLATE)
+        .term_width(80)
+        .next_line_help(true)
+        .no_binary_name(true)
+        .args_override_self(true)
+        .args(IDLE_SWITCHES.map(|(name, _)| hidden(name, ArgAction::SetTrue)))
+        .args(IDLE_OPTIONS.map(|(name, _)| hidden(name, ArgAction::Set)))
+        .mut_args(like_pflag)
+}
+
+fn like_pflag(arg: Arg) -> Arg {
+    if arg.is_positional() {
+        return arg;
+    }
+    if matches!(arg.get_action(), ArgAction::SetTrue) {
+        let off_by_default = arg.get_default_values().is_empty();
+        let arg = if off_by_default { arg.default_value("false").hide_default_value(true) } else { arg };
+        let arg = arg.action(ArgAction::Set).value_parser(values::boolean).value_name("BOOL");
+        return arg.num_args(0..=1).require_equals(true).default_missing_value("true");
+    }
+    let value_type = arg.get_value_parser().type_id();
+    let placeholders = [
+        (TypeId::of::<Nanos>(), "DURATION"),
+        (TypeId::of::<f64>(), "RATE"),
+        (TypeId::of::<i64>(), "N"),
+        (TypeId::of::<u64>(), "N"),
+    ];
+    // The word after a flag is its value, whatever it looks like.
+    let arg = arg.allow_hyphen_values(true);
+    match placeholders.iter().find(|(known, _)| value_type == *known) {
+        Some((_, placeholder)) => arg.value_name(placeholder),
+        None => arg,
+    }
+}
+
+fn stray_word(word: &str) -> String {
+    match values::boolean(word) {
+        Ok(_) => {
+            format!("the word {word:?} is ignored: a switch takes its value after '=', as in --flag={word}")
+        }
+        Err(_) => format!("the word {word:?} is ignored: it is neither a flag nor a flag's value"),
+    }
+}
+
+fn explain(error: &clap::Error, args: &[String]) -> Exit {
+    let text = error.to_string();
+    let wants_help = error.kind() == ErrorKind::DisplayHelp;
+    if wants_help && args.iter().any(|arg| arg == "-h" || arg == "--help") {
+        return Exit::answer(text);
+    }
+    // Without this, `-http-endpoint` would be read as `-h` and look like success.
+    let command = command();
+    let is_long_flag =
+        |name: &str| name != "v" && command.get_arguments().any(|arg| arg.get_long() == Some(name));
+    let mut one_dash = args.iter().filter_map(|arg| arg.strip_prefix('-')?.split('=').next());
+    match one_dash.find(|name| is_long_flag(name) || (wants_help && name.starts_with('h'))) {
+        Some(name) => Exit::usage(format!(
+            "unknown flag -{0}: a long flag has two dashes, as in --{0}",
+            name.escape_debug()
+        )),
+        None => Exit::usage(text.strip_prefix("error: ").unwrap_or(&text)),
+    }
+}
