@@ -1,0 +1,92 @@
+//! A PV's node affinity: built from the driver's reply, and read back as segments.
+
+use super::syntax::{is_label_key, is_label_value};
+use super::topology::Term;
+use crate::driver::csi;
+use crate::model::{Map, NodeAffinity, NodeSelector, Requirement, SelectorTerm};
+
+/// `None` if no entry has segments, since the API server refuses an affinity without terms.
+pub fn from_reply(accessible: &[csi::Topology]) -> Option<NodeAffinity> {
+    let term = |topology: &csi::Topology| SelectorTerm {
+        match_expressions: topology
+            .segments
+            .iter()
+            .map(|(key, value)| one_of(key, vec![value.clone()]))
+            .collect(),
+        match_fields: Vec::new(),
+    };
+    let terms: Vec<_> =
+        accessible.iter().filter(|topology| !topology.segments.is_empty()).map(term).collect();
+    (!terms.is_empty())
+        .then_some(NodeAffinity { required: Some(NodeSelector { node_selector_terms: terms }) })
+}
+
+/// The expression `key In values`.
+pub fn one_of(key: &str, values: Vec<String>) -> Requirement {
+    Requirement { key: key.into(), operator: "In".into(), values }
+}
+
+/// Whether a nameless node, labelled with exactly this segment, matches. A malformed term is an error only if no
+/// other term matches.
+pub fn reaches(terms: &[SelectorTerm], segment: &Map) -> Result<bool, String> {
+    let mut verdict = Ok(false);
+    for term in terms {
+        match term_matches(term, segment) {
+            Ok(true) => return Ok(true),
+            Ok(false) => {}
+            Err(malformed) => verdict = verdict.and(Err(malformed)),
+        }
+    }
+    verdict.map_err(|Requirement { key, operator, values }| {
+        format!("checking volume affinity failed: the PV's requirement {key:?} {operator:?} {values:?} is malformed")
+    })
+}
+
+/// The terms that name exactly one segment each.
+pub fn segments(terms: &[SelectorTerm]) -> Vec<Term> {
+    let pair = |expression: &Requirement| match (expression.operator.as_str(), expression.values.as_slice()) {
+        ("In", [value]) => Some((expression.key.clone(), value.clone())),
+        _ => None,
+    };
+    let segment = |term: &SelectorTerm| {
+        let mut pairs = term.match_expressions.iter().map(pair).collect::<Option<Vec<_>>>()?;
+        pairs.sort();
+        pairs.dedup();
+        (term.match_fields.is_empty() && !pairs.is_empty()).then(|| pairs.into())
+    };
+    terms.iter().filter_map(segment).collect()
+}
+
+/// The error is the requirement that is malformed.
+fn term_matches<'a>(term: &'a SelectorTerm, segment: &Map) -> Result<bool, &'a Requirement> {
+    // Fields are checked but not evaluated: the node has none.
+    let is_sound =
+        |field: &Requirement| matches!(field.operator.as_str(), "In" | "NotIn") && field.values.len() == 1;
+    if let Some(field) = term.match_fields.iter().find(|field| !is_sound(field)) {
+        return Err(field);
+    }
+    let is_empty = term.match_expressions.is_empty() && term.match_fields.is_empty();
+    term.match_expressions
+        .iter()
+        .try_fold(!is_empty, |all, each| Ok(holds(each, segment).ok_or(each)? && all))
+}
+
+/// `None` if the expression is malformed.
+fn holds(expression: &Requirement, segment: &Map) -> Option<bool> {
+    let Requirement { key, operator, values } = expression;
+    if !is_label_key(key) || !values.iter().all(|value| is_label_value(value)) {
+        return None;
+    }
+    let label = segment.get(key);
+    let is_listed = label.is_some_and(|label| values.contains(label));
+    let number = label.and_then(|label| label.parse::<i64>().ok());
+    match (operator.as_str(), values.as_slice()) {
+        ("In", [_, ..]) => Some(is_listed),
+        ("NotIn", [_, ..]) => Some(!is_listed),
+        ("Exists", []) => Some(label.is_some()),
+        ("DoesNotExist", []) => Some(label.is_none()),
+        ("Gt", [bound]) => bound.parse().ok().map(|bound: i64| number.is_some_and(|number| number > bound)),
+        ("Lt", [bound]) => bound.parse().ok().map(|bound: i64| number.is_some_and(|number| number < bound)),
+        _ => None,
+    }
+}

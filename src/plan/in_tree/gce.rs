@@ -1,0 +1,87 @@
+//! GCE persistent disks.
+
+use super::class;
+use super::identity::Disk;
+use super::rules::{Rules, parse_partition};
+use super::zones::{self, BETA, CURRENT, SEPARATOR};
+use crate::model::{CsiSource, GceDisk, Map, Volume};
+use crate::plan::syntax::is_digits;
+
+const ZONE_KEY: &str = "topology.gke.io/zone";
+/// Stands for a project or zone that the driver must find out.
+const UNSPECIFIED: &str = "UNSPECIFIED";
+
+pub const RULES: Rules = Rules {
+    driver: "pd.csi.storage.gke.io",
+    in_tree_name: "kubernetes.io/gce-pd",
+    has_source: |source| source.gce_persistent_disk.is_some(),
+    translate_class: |class| {
+        class::reserve_fstype(class).and_then(|()| class::translate_zones(class, ZONE_KEY))
+    },
+    set_source,
+    volume_id: |volume| {
+        let name = &volume.spec.source.gce_persistent_disk.as_ref()?.pd_name;
+        Some(
+            place(&volume.metadata.labels)
+                .map(|place| format!("projects/{UNSPECIFIED}/{place}/disks/{name}")),
+        )
+    },
+    csi_affinity: Some(|affinity, labels| zones::to_driver_zones(affinity, labels, ZONE_KEY)),
+    disk_of_id,
+    disk_of_source: |volume| {
+        let name = &volume.spec.source.gce_persistent_disk.as_ref()?.pd_name;
+        Some(Disk::located(name, [None, place(&volume.metadata.labels).ok().and_then(known_place)]))
+    },
+};
+
+fn set_source(volume: &mut Volume, csi: CsiSource) -> Result<(), String> {
+    let id = &csi.volume_handle;
+    let pd_name = disk_name(id)
+        .ok_or_else(|| format!("the volume id {id:?} is not of the form projects/P/zones/Z/disks/NAME"))?
+        .into();
+    let partition = csi.volume_attributes.get("partition").filter(|partition| !partition.is_empty());
+    let partition = partition.map_or(Ok(0), |partition| parse_partition(partition))?;
+    let disk = GceDisk { pd_name, fs_type: csi.fs_type, partition, read_only: csi.read_only };
+    volume.spec.source.gce_persistent_disk = Some(Box::new(disk));
+    zones::publish_zones_and_region(volume, ZONE_KEY, region_of)
+}
+
+fn disk_name(id: &str) -> Option<&str> {
+    id.split('/').nth(5).filter(|name| !name.is_empty())
+}
+
+fn region_of(zone: &str) -> Option<String> {
+    let (region, _) = zone.rsplit_once('-')?;
+    (region.split('-').count() == 2).then(|| region.into())
+}
+
+/// The middle of a volume id: `zones/ZONE` or `regions/REGION`.
+fn place(labels: &Map) -> Result<String, String> {
+    let label =
+        [BETA, CURRENT].iter().filter_map(|keys| labels.get(keys.zone)).find(|zones| !zones.is_empty());
+    match label.map_or(UNSPECIFIED, String::as_str) {
+        zones if zones.contains(SEPARATOR) => match zones::sole_region(zones.split(SEPARATOR), region_of) {
+            Ok(region) => Ok(format!("regions/{region}")),
+            Err(cause) => {
+                Err(format!("failed to get region from zones: {cause}; correct the PV's zone label"))
+            }
+        },
+        zone => Ok(format!("zones/{zone}")),
+    }
+}
+
+fn known_place(place: String) -> Option<String> {
+    let (_, name) = place.split_once('/')?;
+    (!matches!(name, UNSPECIFIED | "multi-zone")).then_some(place)
+}
+
+fn disk_of_id(id: &str) -> Disk {
+    match id.split('/').collect::<Vec<_>>().as_slice() {
+        [.., "projects", project, scope, place, "disks", name] => {
+            // A project's number can stand for any project's name.
+            let project = (*project != UNSPECIFIED && !is_digits(project)).then(|| (*project).into());
+            Disk::located(name, [project, known_place(format!("{scope}/{place}"))])
+        }
+        _ => Disk::named(disk_name(id).unwrap_or(id)),
+    }
+}

@@ -1,0 +1,70 @@
+//! vSphere. An in-tree PV knows its disk by path only; nothing here can relate that to the driver's own id.
+
+use super::identity::Disk;
+use super::rules::{Affinity, Rules};
+use super::{class, zones};
+use crate::model::{Class, CsiSource, Map, Volume, VsphereDisk};
+use crate::plan::parameters::FSTYPE;
+
+const ZONE_KEY: &str = "topology.csi.vmware.com/zone";
+const REGION_KEY: &str = "topology.csi.vmware.com/region";
+const PATH: &str = "initialvolumefilepath";
+const POLICY: &str = "storagepolicyname";
+const MIGRATION_PARAMETERS: [&str; 8] = [
+    "datastore",
+    "diskformat",
+    "hostfailurestotolerate",
+    "forceprovisioning",
+    "cachereservation",
+    "diskstripes",
+    "objectspacereservation",
+    "iopslimit",
+];
+
+pub const RULES: Rules = Rules {
+    driver: "csi.vsphere.vmware.com",
+    in_tree_name: "kubernetes.io/vsphere-volume",
+    has_source: |source| source.vsphere_volume.is_some(),
+    translate_class,
+    set_source,
+    volume_id: |volume| Some(Ok(volume.spec.source.vsphere_volume.as_ref()?.volume_path.clone())),
+    csi_affinity: Some(csi_affinity),
+    disk_of_id: Disk::named,
+    disk_of_source: |volume| Some(Disk::named(&volume.spec.source.vsphere_volume.as_ref()?.volume_path)),
+};
+
+/// Drops every parameter that the in-tree plugin did not know.
+fn translate_class(class: &mut Class) -> Result<(), String> {
+    let mut kept = Map::from([("csimigration".into(), "true".into())]);
+    let renamed = MIGRATION_PARAMETERS.map(|name| (name, format!("{name}-migrationparam")));
+    for (name, key) in renamed.into_iter().chain([("fstype", FSTYPE.into()), (POLICY, POLICY.into())]) {
+        kept.extend(class::take(&mut class.parameters, name)?.map(|value| (key, value)));
+    }
+    class.parameters = kept;
+    class::rename_zone_keys(class, ZONE_KEY);
+    Ok(())
+}
+
+fn set_source(volume: &mut Volume, mut csi: CsiSource) -> Result<(), String> {
+    let volume_path =
+        csi.volume_attributes.remove(PATH).filter(|path| !path.is_empty()).ok_or_else(|| {
+            format!(
+                "the driver's reply has no {PATH} in its volume context; turn on CSI migration in the driver"
+            )
+        })?;
+    volume.spec.source.vsphere_volume = Some(Box::new(VsphereDisk { volume_path, fs_type: csi.fs_type }));
+    let keys = zones::keys_in_use(volume.affinity_terms().unwrap_or_default(), &volume.metadata.labels);
+    for (from, to) in [(ZONE_KEY, keys.zone), (REGION_KEY, keys.region)] {
+        if let Some(first) = zones::rename(zones::terms_mut(volume), from, to).pop_first() {
+            volume.metadata.labels.insert(to.into(), first);
+        }
+    }
+    Ok(())
+}
+
+fn csi_affinity(affinity: &mut Affinity, labels: &Map) {
+    let keys = zones::keys_in_use(affinity.as_deref().unwrap_or_default(), labels);
+    for (from, to) in [(keys.zone, ZONE_KEY), (keys.region, REGION_KEY)] {
+        zones::to_driver_key(affinity, from, to, labels.get(from).map(String::as_str).into_iter());
+    }
+}

@@ -1,0 +1,133 @@
+//! Zones and regions in a PV's affinity and labels, between Kubernetes' keys and a driver's.
+
+use std::collections::BTreeSet;
+
+use super::rules::Affinity;
+use crate::model::{Map, SelectorTerm, Volume};
+use crate::plan::affinity::one_of;
+use crate::plan::syntax::is_label_value;
+
+/// Joins the zones of a disk that is in several, in one label.
+pub const SEPARATOR: &str = "__";
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Keys {
+    pub zone: &'static str,
+    pub region: &'static str,
+}
+
+pub const CURRENT: Keys =
+    Keys { zone: "topology.kubernetes.io/zone", region: "topology.kubernetes.io/region" };
+pub const BETA: Keys = Keys {
+    zone: "failure-domain.beta.kubernetes.io/zone",
+    region: "failure-domain.beta.kubernetes.io/region",
+};
+
+/// The generation of Kubernetes' keys that a PV uses: its affinity decides, else its labels.
+pub fn keys_in_use(terms: &[SelectorTerm], labels: &Map) -> Keys {
+    let find = |has: &dyn Fn(&str) -> bool| [CURRENT, BETA].into_iter().find(|keys| has(keys.zone));
+    find(&|key| !values(terms, key).is_empty())
+        .or_else(|| find(&|key| labels.contains_key(key)))
+        .unwrap_or(CURRENT)
+}
+
+/// Gives a new PV Kubernetes' zone key in place of the driver's, and the label that lists its zones.
+pub fn publish_zones(volume: &mut Volume, zone_key: &str) -> Keys {
+    let keys = keys_in_use(volume.affinity_terms().unwrap_or_default(), &volume.metadata.labels);
+    let zones = Vec::from_iter(rename(terms_mut(volume), zone_key, keys.zone)).join(SEPARATOR);
+    // The API server would refuse the PV over a label that is too long, and the affinity says the same.
+    if !zones.is_empty() && is_label_value(&zones) {
+        volume.metadata.labels.insert(keys.zone.into(), zones);
+    }
+    keys
+}
+
+/// As `publish_zones`, for clouds in which a zone's name tells its region.
+pub fn publish_zones_and_region(
+    volume: &mut Volume,
+    zone_key: &str,
+    region_of: fn(&str) -> Option<String>,
+) -> Result<(), String> {
+    let keys = publish_zones(volume, zone_key);
+    let terms = terms_mut(volume);
+    for term in terms.iter_mut() {
+        let own = |key| values(std::slice::from_ref(term), key);
+        if own(keys.region).is_empty() {
+            let region = sole_region(own(keys.zone).iter().map(String::as_str), region_of)
+                .map_err(|cause| format!("failed to translate topology: {cause}"))?;
+            term.match_expressions.push(one_of(keys.region, vec![region]));
+        }
+    }
+    if let Ok([region]) = <[String; 1]>::try_from(Vec::from_iter(values(terms, keys.region))) {
+        volume.metadata.labels.insert(keys.region.into(), region);
+    }
+    Ok(())
+}
+
+pub fn sole_region<'a>(
+    zones: impl Iterator<Item = &'a str>,
+    region_of: fn(&str) -> Option<String>,
+) -> Result<String, String> {
+    let regions = zones.map(|zone| region_of(zone).ok_or_else(|| format!("the zone {zone:?} is malformed")));
+    let mut regions = regions.collect::<Result<BTreeSet<_>, _>>()?.into_iter();
+    match (regions.next(), regions.next()) {
+        (Some(region), None) => Ok(region),
+        (Some(one), Some(other)) => Err(format!("the zones lie in both {one} and {other}")),
+        (None, _) => Err("a topology of the volume names no zone".into()),
+    }
+}
+
+/// An existing PV's affinity with the driver's zone key.
+pub fn to_driver_zones(affinity: &mut Affinity, labels: &Map, zone_key: &str) {
+    let keys = keys_in_use(affinity.as_deref().unwrap_or_default(), labels);
+    let labelled = labels.get(keys.zone).into_iter().flat_map(|zones| zones.split(SEPARATOR));
+    to_driver_key(affinity, keys.zone, zone_key, labelled);
+    if keys == BETA {
+        rename(affinity.as_deref_mut().unwrap_or_default(), BETA.region, CURRENT.region);
+    }
+}
+
+/// Renames a key. If the affinity lacks it, as in PVs that are older than affinities, the label's values stand in.
+pub fn to_driver_key<'a>(
+    affinity: &mut Affinity,
+    from: &str,
+    to: &str,
+    labelled: impl Iterator<Item = &'a str>,
+) {
+    let terms = affinity.as_deref_mut().unwrap_or_default();
+    if !values(terms, from).is_empty() {
+        rename(terms, from, to);
+        return;
+    }
+    let labelled: Vec<_> = labelled.filter(|value| !value.is_empty()).map(String::from).collect();
+    if labelled.is_empty() {
+        return;
+    }
+    let terms = affinity.get_or_insert_default();
+    if terms.is_empty() {
+        terms.push(SelectorTerm::default());
+    }
+    for term in terms {
+        term.match_expressions.push(one_of(to, labelled.clone()));
+    }
+}
+
+/// Returns all values that the new key then has.
+pub fn rename(terms: &mut [SelectorTerm], from: &str, to: &str) -> BTreeSet<String> {
+    for expression in
+        terms.iter_mut().flat_map(|term| &mut term.match_expressions).filter(|each| each.key == from)
+    {
+        expression.key = to.into();
+    }
+    values(terms, to)
+}
+
+pub fn terms_mut(volume: &mut Volume) -> &mut [SelectorTerm] {
+    let required = volume.spec.node_affinity.as_mut().and_then(|affinity| affinity.required.as_mut());
+    required.map(|required| required.node_selector_terms.as_mut_slice()).unwrap_or_default()
+}
+
+fn values(terms: &[SelectorTerm], key: &str) -> BTreeSet<String> {
+    let expressions = terms.iter().flat_map(|term| &term.match_expressions);
+    expressions.filter(|each| each.key == key).flat_map(|each| each.values.iter().cloned()).collect()
+}

@@ -1,0 +1,93 @@
+//! The class parameters that name each kind of secret.
+
+use crate::model::Map;
+
+/// The spellings of one kind's two parameters, the current one first.
+pub struct Keys {
+    names: &'static [&'static str],
+    namespaces: &'static [&'static str],
+}
+
+macro_rules! keys {
+    ($stem:literal $(, $deprecated:literal)?) => {
+        Keys {
+            names: &[concat!("csi.storage.k8s.io/", $stem, "-name") $(, concat!($deprecated, "Name"))?],
+            namespaces: &[concat!("csi.storage.k8s.io/", $stem, "-namespace") $(, concat!($deprecated, "Namespace"))?],
+        }
+    };
+}
+
+pub const PROVISIONER: Keys = keys!("provisioner-secret", "csiProvisionerSecret");
+/// In the order of the fields of `SecretRefs`.
+pub const KINDS: [Keys; 7] = [
+    PROVISIONER,
+    keys!("controller-publish-secret", "csiControllerPublishSecret"),
+    keys!("node-stage-secret", "csiNodeStageSecret"),
+    keys!("node-publish-secret", "csiNodePublishSecret"),
+    keys!("controller-expand-secret"),
+    keys!("node-expand-secret"),
+    keys!("controller-modify-secret"),
+];
+const DEFAULT: Keys = keys!("secret");
+
+#[derive(Clone, Copy)]
+pub struct Parameter<'a> {
+    pub key: &'static str,
+    pub template: &'a str,
+}
+
+pub struct Templates<'a> {
+    pub name: Parameter<'a>,
+    pub namespace: Parameter<'a>,
+}
+
+pub fn is_parameter(key: &str) -> bool {
+    KINDS.iter().chain([&DEFAULT]).any(|keys| keys.names.contains(&key) || keys.namespaces.contains(&key))
+}
+
+impl Keys {
+    /// This kind's own templates, or else the class's default ones.
+    pub fn templates<'a>(&self, parameters: &'a Map) -> Result<Option<Templates<'a>>, String> {
+        self.own_templates(parameters)
+            .transpose()
+            .or_else(|| DEFAULT.own_templates(parameters).transpose())
+            .transpose()
+    }
+
+    fn own_templates<'a>(&self, parameters: &'a Map) -> Result<Option<Templates<'a>>, String> {
+        let lacking = |given: Parameter, missing: &[&str]| {
+            format!(
+                "either name and namespace for a secret specified, Both must be specified: the class has {} but no {}",
+                given.key,
+                missing.join(" or ")
+            )
+        };
+        match (one_of(self.names, parameters)?, one_of(self.namespaces, parameters)?) {
+            (None, None) => Ok(None),
+            (Some(name), None) => Err(lacking(name, self.namespaces)),
+            (None, Some(namespace)) => Err(lacking(namespace, self.names)),
+            (Some(name), Some(namespace)) => {
+                match [name, namespace].iter().find(|each| each.template.is_empty()) {
+                    Some(empty) => Err(format!(
+                        "secrets specified in parameters but value of either namespace or name is empty: give the class \
+                     parameter {} a value",
+                        empty.key
+                    )),
+                    None => Ok(Some(Templates { name, namespace })),
+                }
+            }
+        }
+    }
+}
+
+fn one_of<'a>(spellings: &[&'static str], parameters: &'a Map) -> Result<Option<Parameter<'a>>, String> {
+    let mut given =
+        spellings.iter().filter_map(|&key| Some(Parameter { key, template: parameters.get(key)? }));
+    match (given.next(), given.next()) {
+        (Some(current), Some(deprecated)) => Err(format!(
+            "secrets specified in parameters with both {:?} and {:?} keys; recreate the class without the first",
+            deprecated.key, current.key
+        )),
+        (only, _) => Ok(only),
+    }
+}

@@ -1,0 +1,123 @@
+//! Which Secrets a class names for a volume. Only references pass through here, never values.
+
+mod keys;
+mod template;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::keys::is_parameter;
+use self::keys::{KINDS, Keys, PROVISIONER, Parameter};
+use self::template::Scope;
+use super::syntax::{is_dns_label, is_dns_subdomain};
+use crate::model::{Key, Map, Meta, SecretReference};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SecretRefs {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub provisioner: Option<SecretReference>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub controller_publish: Option<SecretReference>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_stage: Option<SecretReference>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_publish: Option<SecretReference>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub controller_expand: Option<SecretReference>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_expand: Option<SecretReference>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub controller_modify: Option<SecretReference>,
+}
+
+pub fn resolve(parameters: &Map, volume_name: &str, claim: &Meta) -> Result<SecretRefs, String> {
+    let key = claim.key();
+    let [
+        provisioner,
+        controller_publish,
+        node_stage,
+        node_publish,
+        controller_expand,
+        node_expand,
+        controller_modify,
+    ] = KINDS.map(|keys| resolve_kind(&keys, parameters, volume_name, &key, &claim.annotations));
+    Ok(SecretRefs {
+        provisioner: provisioner?,
+        controller_publish: controller_publish?,
+        node_stage: node_stage?,
+        node_publish: node_publish?,
+        controller_expand: controller_expand?,
+        node_expand: node_expand?,
+        controller_modify: controller_modify?,
+    })
+}
+
+/// The provisioner secret of a PV that does not record it. The claim is gone, and its annotations with it.
+pub fn resolve_for_deletion(
+    parameters: &Map,
+    volume_name: &str,
+    claim: &Key,
+) -> Result<Option<SecretReference>, String> {
+    resolve_kind(&PROVISIONER, parameters, volume_name, claim, &Map::new())
+        .map_err(|cause| format!("failed to get secretreference for volume {volume_name}: {cause}"))
+}
+
+/// Whether `resolve` could have given these references, whatever the claim's annotations were.
+pub fn fits(parameters: &Map, volume_name: &str, claim: &Key, refs: &SecretRefs) -> bool {
+    let references = [
+        &refs.provisioner,
+        &refs.controller_publish,
+        &refs.node_stage,
+        &refs.node_publish,
+        &refs.controller_expand,
+        &refs.node_expand,
+        &refs.controller_modify,
+    ];
+    let can_give = |is_name, parameter: Parameter, result: &str| {
+        check_syntax(is_name, result).is_ok()
+            && Scope { volume_name, claim, is_name }.can_give(parameter.template, result)
+    };
+    KINDS.iter().zip(references).all(|(keys, reference)| match (keys.templates(parameters), reference) {
+        (Ok(None), None) => true,
+        (Ok(Some(templates)), Some(reference)) => {
+            can_give(false, templates.namespace, &reference.namespace)
+                && can_give(true, templates.name, &reference.name)
+        }
+        _ => false,
+    })
+}
+
+/// The class parameter that names the provisioner secret.
+pub fn provisioner_parameter(parameters: &Map) -> Option<&'static str> {
+    Some(PROVISIONER.templates(parameters).ok()??.name.key)
+}
+
+fn resolve_kind(
+    keys: &Keys,
+    parameters: &Map,
+    volume_name: &str,
+    claim: &Key,
+    annotations: &Map,
+) -> Result<Option<SecretReference>, String> {
+    let Some(templates) = keys.templates(parameters)? else { return Ok(None) };
+    let expand = |is_name, parameter: Parameter| {
+        Scope { volume_name, claim, is_name }
+            .expand(parameter.template, annotations)
+            .and_then(|result| check_syntax(is_name, &result).map(|()| result))
+            .map_err(|cause| format!("{cause} (class parameter {})", parameter.key))
+    };
+    let namespace = expand(false, templates.namespace)?;
+    Ok(Some(SecretReference { name: expand(true, templates.name)?, namespace }))
+}
+
+fn check_syntax(is_name: bool, result: &str) -> Result<(), String> {
+    let rule = match is_name {
+        true if !is_dns_subdomain(result) => {
+            "secret name: use up to 253 lowercase letters, digits, '-' and '.'"
+        }
+        false if !is_dns_label(result) => "namespace name: use up to 63 lowercase letters, digits and '-'",
+        _ => return Ok(()),
+    };
+    // An annotation can be far longer than an event.
+    Err(format!("{:?} is not a valid {rule}", result.chars().take(300).collect::<String>()))
+}

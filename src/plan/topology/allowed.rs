@@ -1,0 +1,78 @@
+//! A class's `allowedTopologies`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::term::{Term, Terms, sorted};
+use crate::model::{AllowedTerm, Map};
+
+const MAX_TERMS: usize = 100_000;
+/// Bounds memory where the terms are few enough but each has very many keys.
+const MAX_PAIRS: usize = 10 * MAX_TERMS;
+
+/// The values that one term allows for each of its keys.
+type Choices<'a> = BTreeMap<&'a str, Vec<&'a str>>;
+
+/// Whether the class lets a volume be made in this segment. One without `allowedTopologies` allows any.
+pub fn allows(allowed: &[AllowedTerm], segment: &Map) -> bool {
+    allowed.is_empty()
+        || allowed.iter().map(|term| &term.match_label_expressions).any(|expressions| {
+            !expressions.is_empty()
+                && expressions
+                    .iter()
+                    .all(|each| segment.get(&each.key).is_some_and(|value| each.values.contains(value)))
+        })
+}
+
+/// Says which allowed keys are not among those that the driver reports, if any: no node can match them.
+pub fn unusable_keys(allowed: &[AllowedTerm], reported: &[String]) -> Option<String> {
+    let used = allowed.iter().flat_map(|term| &term.match_label_expressions).map(|each| &each.key);
+    let unusable: BTreeSet<_> = used.filter(|key| !reported.contains(key)).collect();
+    (!unusable.is_empty()).then(|| {
+        format!(
+            "the class's allowedTopologies use the keys {:?}, which the driver does not report; recreate the class \
+             with only the driver's keys, {reported:?}",
+            Vec::from_iter(unusable)
+        )
+    })
+}
+
+/// Every combination of values of every term.
+pub fn expand(allowed: &[AllowedTerm]) -> Result<Terms, String> {
+    let choices: Vec<_> = allowed.iter().map(choices).filter(|choices| combinations(choices) > 0).collect();
+    let total = |size: fn(&Choices) -> usize| choices.iter().map(size).fold(0, usize::saturating_add);
+    if total(combinations) > MAX_TERMS
+        || total(|each| combinations(each).saturating_mul(each.len())) > MAX_PAIRS
+    {
+        return Err(format!(
+            "the class's allowedTopologies expand to more than {MAX_TERMS} combinations or {MAX_PAIRS} values; \
+             recreate the class with fewer keys or values"
+        ));
+    }
+    Ok(sorted(
+        choices.iter().flat_map(|each| (0..combinations(each)).map(|at| combination(each, at))).collect(),
+    ))
+}
+
+/// A key that comes twice, as after the translation of an in-tree class, must satisfy both expressions.
+fn choices(term: &AllowedTerm) -> Choices<'_> {
+    let mut choices = BTreeMap::<&str, BTreeSet<&str>>::new();
+    for expression in &term.match_label_expressions {
+        let values: BTreeSet<_> = expression.values.iter().map(String::as_str).collect();
+        choices.entry(&expression.key).and_modify(|kept| *kept = &*kept & &values).or_insert(values);
+    }
+    choices.into_iter().map(|(key, values)| (key, values.into_iter().collect())).collect()
+}
+
+fn combinations(choices: &Choices) -> usize {
+    choices.values().map(Vec::len).reduce(usize::saturating_mul).unwrap_or(0)
+}
+
+/// Reads `index` as a number with one digit per key.
+fn combination(choices: &Choices, mut index: usize) -> Term {
+    let pairs = choices.iter().filter_map(|(&key, values)| {
+        let value = *values.get(index.checked_rem(values.len())?)?;
+        index /= values.len();
+        Some((key.into(), value.into()))
+    });
+    pairs.collect()
+}
