@@ -9,3 +9,6 @@ pub mod secrets;
 pub mod source;
 pub mod syntax;
 pub mod topology;
+
+#[cfg(test)]
+mod tests;

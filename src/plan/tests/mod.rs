@@ -1,0 +1,69 @@
+//! Tests of the pure decisions, and what they share.
+
+mod affinity;
+mod disk;
+mod in_tree_class;
+mod in_tree_volume;
+mod parameters;
+mod quantity;
+mod secrets;
+mod source;
+mod topology;
+
+use std::fmt::Debug;
+
+use proptest::test_runner::{Config, RngSeed};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::model::{AllowedTerm, AllowedValues, Map, Requirement, SelectorTerm};
+
+fn seeded() -> Config {
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
+
+fn record<T: DeserializeOwned>(json: Value) -> T {
+    serde_json::from_value(json).unwrap()
+}
+
+/// From `key=value;key=value`.
+fn map(text: &str) -> Map {
+    let pairs = text.split_terminator(';').map(|pair| pair.split_once('=').unwrap());
+    pairs.map(|(key, value)| (key.into(), value.into())).collect()
+}
+
+/// From `key Operator value value;key Operator`.
+fn requirements(text: &str) -> Vec<Requirement> {
+    let requirement = |text: &str| {
+        let mut words = text.split(' ').map(String::from);
+        Requirement { key: words.next().unwrap(), operator: words.next().unwrap(), values: words.collect() }
+    };
+    text.split_terminator(';').map(requirement).collect()
+}
+
+fn selector(terms: &[&str]) -> Vec<SelectorTerm> {
+    terms
+        .iter()
+        .map(|term| SelectorTerm { match_expressions: requirements(term), match_fields: vec![] })
+        .collect()
+}
+
+/// One term of `allowedTopologies` from each `key=value,value;key=value`.
+fn allowed(terms: &[&str]) -> Vec<AllowedTerm> {
+    let expression = |text: &str| {
+        let (key, values) = text.split_once('=').unwrap();
+        AllowedValues { key: key.into(), values: values.split(',').map(String::from).collect() }
+    };
+    let term = |text: &&str| AllowedTerm {
+        match_label_expressions: text.split_terminator(';').map(expression).collect(),
+    };
+    terms.iter().map(term).collect()
+}
+
+#[track_caller]
+fn fails<T: Debug>(result: Result<T, String>, phrases: &[&str]) {
+    let message = result.expect_err(&format!("expected {phrases:?}"));
+    for phrase in phrases {
+        assert!(message.contains(phrase), "{message:?} lacks {phrase:?}");
+    }
+}
