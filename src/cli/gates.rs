@@ -24,7 +24,7 @@ const API_SERVER_GATES: &str = "\
     StructuredAuthenticationConfiguration StructuredAuthenticationConfigurationEgressSelector \
     StructuredAuthenticationConfigurationJWKSMetrics TokenRequestServiceAccountUIDValidation \
     UnauthenticatedHTTP2DOSMitigation UnknownVersionInteroperabilityProxy \
-    WatchCacheInitializationPostStartHook WatchList";
+    WatchCacheInitializationPostStartHook WatchList ComponentFlagz ComponentStatusz NativeHistograms";
 
 pub fn resolve(lists: &[Pairs<bool>], notices: &mut Vec<String>) -> Result<Gates, Exit> {
     let set: BTreeMap<&str, bool> = lists.iter().flatten().map(|(name, on)| (name.as_str(), *on)).collect();

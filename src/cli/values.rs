@@ -90,7 +90,7 @@ fn magnitude(text: &str) -> Option<u64> {
 }
 
 pub fn rate(text: &str) -> Parsed<f64> {
-    text.parse().ok().filter(|rate: &f64| !rate.is_nan()).ok_or("expected a number")
+    text.replace('_', "").parse().ok().filter(|rate: &f64| !rate.is_nan()).ok_or("expected a number")
 }
 
 pub fn verbosity(text: &str) -> Parsed<u32> {

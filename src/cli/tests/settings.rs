@@ -21,7 +21,7 @@ fn every_flag_reaches_its_setting() {
          --journal=required --recovered-volumes=retain --http-endpoint=:80 --metrics-path=/m -v=9 \
          --vmodule=a=1, --vmodule=b*=2 --cloning-protection-threads=10 --prevent-volume-mode-conversion=f \
          --snapshot-orphan-sweep-interval=11s --enable-capacity --capacity-threads=12 --capacity-poll-interval=13s \
-         --capacity-for-immediate-binding --capacity-ownerref-level=2 --kube-api-capacity-qps=14 \
+         --capacity-for-immediate-binding --capacity-ownerref-level=2 --kube-api-capacity-qps=1_4 \
          --kube-api-capacity-burst=15 --node-deployment --node-deployment-immediate-binding=0 \
          --node-deployment-base-delay=16s --node-deployment-max-delay=17s",
     );
@@ -198,7 +198,7 @@ fn retired_gates_warn_and_unknown_ones_are_fatal() {
         "HonorPVReclaimPolicy",
         "ReleaseLeaderElectionOnExit",
         "APIResponseCompression",
-        "KMSv1",
+        "NativeHistograms",
         "WatchList",
     ] {
         assert!(accepted(&format!("--feature-gates={gate}=true")).notices[0].contains(gate));
