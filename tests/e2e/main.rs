@@ -2,6 +2,8 @@
 //!
 //! They are one test binary so that they share one control plane. `hack/test.sh` sets it up.
 
+mod downloads;
+mod harness;
 mod provisioning;
 
 use std::path::PathBuf;

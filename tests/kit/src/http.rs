@@ -34,7 +34,13 @@ impl Http {
     }
 
     fn with_roots(roots: RootCertStore) -> Self {
-        let tls = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+        #[expect(deprecated, reason = "ring has no post-quantum key exchange, which loopback can do without")]
+        let provider = rustls::crypto::ring::default_provider();
+        let tls = ClientConfig::builder_with_provider(provider.into())
+            .with_safe_default_protocol_versions()
+            .expect("TLS versions")
+            .with_root_certificates(roots)
+            .with_no_client_auth();
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);

@@ -42,7 +42,7 @@ pub use kind::Kind;
 pub use port::Port;
 pub use process::Process;
 pub use relay::Relay;
-pub use scratch::keep_logs;
+pub use scratch::{keep_logs, new_folder};
 pub use serde_json::{Value, json};
 pub use sidecar::{Launch, Output, Sidecar};
 pub use tonic::Code;

@@ -106,34 +106,34 @@ impl Process {
     }
 
     pub fn resident_mib(&self) -> f64 {
-        self.status_mib("VmRSS:")
+        self.status_mib("VmRSS:").expect("a live process")
     }
 
     pub fn peak_mib(&self) -> f64 {
-        self.status_mib("VmHWM:")
+        self.status_mib("VmHWM:").expect("a live process")
     }
 
-    /// Heap and stacks: resident memory less the pages of the binary and its libraries.
-    pub fn anonymous_mib(&self) -> f64 {
+    /// Heap and stacks: resident memory less the pages of the binary and its libraries. `None` once it has ended.
+    pub fn anonymous_mib(&self) -> Option<f64> {
         self.status_mib("RssAnon:")
     }
 
-    fn status_mib(&self, field: &str) -> f64 {
-        let status = self.proc_file("status");
-        let kib = status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next());
-        kib.and_then(|kib| kib.parse::<f64>().ok()).expect("the memory of a live process") / 1024.0
+    fn status_mib(&self, field: &str) -> Option<f64> {
+        let status = self.proc_file("status")?;
+        let kib = status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next())?;
+        Some(kib.parse::<f64>().ok()? / 1024.0)
     }
 
     /// User and system time so far.
     pub fn cpu_time(&self) -> Duration {
-        let stat = self.proc_file("stat");
+        let stat = self.proc_file("stat").expect("a live process");
         let (_, after_name) = stat.rsplit_once(')').expect("a stat line");
         let times = after_name.split_whitespace().skip(11).take(2);
         TICK * times.map(|ticks| ticks.parse::<u32>().expect("a tick count")).sum()
     }
 
-    fn proc_file(&self, name: &str) -> String {
-        fs::read_to_string(format!("/proc/{}/{name}", self.pid())).expect("a live process")
+    fn proc_file(&self, name: &str) -> Option<String> {
+        fs::read_to_string(format!("/proc/{}/{name}", self.pid())).ok()
     }
 }
 

@@ -41,8 +41,8 @@ pub(crate) fn doomed_group() -> i32 {
     i32::try_from(GROUP_LEADER.id()).expect("a process id")
 }
 
-/// Makes an empty folder named after `stem`, with a number that is unique in this process.
-pub(crate) fn new_folder(stem: &str) -> PathBuf {
+/// Makes an empty folder, named after `stem` with a unique number, that goes when this process ends.
+pub fn new_folder(stem: &str) -> PathBuf {
     static NEXT: AtomicU32 = AtomicU32::new(1);
     let path = SCRATCH.0.join(format!("{stem}-{}", NEXT.fetch_add(1, Ordering::Relaxed)));
     fs::create_dir(&path).expect("a temporary folder");

@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Shows the sidecar at work on a real control plane. With --keep, the cluster stays up to play with.
+set -euo pipefail
+# shellcheck source=hack/common.sh
+source "$(dirname "$0")/common.sh"
+
+use_control_plane
+CSI_PROVISIONER=$(sidecar)
+export CSI_PROVISIONER
+demo=$(kit_program demo)
+exec "$demo" "$@"

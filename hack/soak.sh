@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Runs the sidecar under random kills and outages, then counts what was lost. See --help.
+set -euo pipefail
+# shellcheck source=hack/common.sh
+source "$(dirname "$0")/common.sh"
+
+use_control_plane
+CSI_PROVISIONER=$(sidecar)
+export CSI_PROVISIONER
+soak=$(kit_program soak)
+exec "$soak" "$@"

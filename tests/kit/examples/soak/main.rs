@@ -1,0 +1,142 @@
+//! A soak: claims come and go while sidecars are killed and their driver, network and rights fail at random.
+//!
+//! Two drivers run side by side. One has two replicas that are killed again and again. The other has one sidecar
+//! that meets the same other faults but is never killed, so that its memory can be followed.
+
+mod audit;
+mod faults;
+mod ledger;
+mod replicas;
+mod tenant;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use clap::Parser;
+use fastrand::Rng;
+use testkit::{Cluster, ClusterOptions, World, keep_logs, seconds};
+
+use audit::{Audit, Memory};
+use faults::Outages;
+use ledger::Ledger;
+use replicas::Replicas;
+use tenant::Tenant;
+
+const TICK: Duration = Duration::from_millis(100);
+const SETTLING_LIMIT: Duration = seconds(180);
+
+/// Runs the sidecar under random kills and outages, then counts what was lost
+#[derive(Parser)]
+#[command(bin_name = "hack/soak.sh")]
+struct Options {
+    /// How long the faults go on. Settling afterwards takes 3 minutes at most
+    #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
+    minutes: u32,
+    /// Repeats the random choices of an earlier run, though not its exact timing
+    #[arg(long)]
+    seed: Option<u64>,
+    /// Further flags for the sidecars
+    #[arg(last = true)]
+    flags: Vec<String>,
+}
+
+/// One driver, with its sidecars, its users and its troubles.
+struct Site {
+    world: World,
+    ledger: Ledger,
+    tenant: Tenant,
+    outages: Outages,
+    replicas: Replicas,
+}
+
+impl Site {
+    fn open(cluster: &Arc<Cluster>, binary: &Path, killed: bool, flags: &[String], rng: &mut Rng) -> Self {
+        let world = World::named(if killed { "killed" } else { "steady" }, cluster.clone(), binary);
+        let ledger = Ledger::default();
+        let tenant = Tenant::move_in(&world, rng.fork());
+        // Without Lease rights there is no journal, and so no promise across a kill.
+        let outages = Outages::new(&world, &ledger, !killed, rng.fork());
+        let replicas = Replicas::start(&world, flags, killed, rng.fork());
+        Self { world, ledger, tenant, outages, replicas }
+    }
+
+    fn tick(&mut self) {
+        self.tenant.tick(&self.world, &self.ledger);
+        self.outages.tick(&self.world);
+        self.replicas.kill_when_due();
+        self.replicas.restart_when_due(&self.world);
+    }
+}
+
+/// A random moment, between `low` and `high` seconds from now.
+fn after(rng: &mut Rng, low: u64, high: u64) -> Instant {
+    Instant::now() + Duration::from_millis(rng.u64(low * 1000..=high * 1000))
+}
+
+fn is_due(moment: Instant) -> bool {
+    moment <= Instant::now()
+}
+
+fn main() -> ExitCode {
+    let options = Options::parse();
+    let binary =
+        PathBuf::from(std::env::var_os("CSI_PROVISIONER").expect("CSI_PROVISIONER to name the sidecar"));
+    let seed = options.seed.unwrap_or_else(|| fastrand::u64(..1_000_000));
+    println!("Soaking {} for {} min with --seed={seed}", binary.display(), options.minutes);
+
+    let mut rng = Rng::with_seed(seed);
+    let cluster = Cluster::start(ClusterOptions::default());
+    let mut sites =
+        [true, false].map(|killed| Site::open(&cluster, &binary, killed, &options.flags, &mut rng));
+    let memory = stir(&mut sites, seconds(60) * options.minutes);
+    let audits = settle(&mut sites);
+
+    if audit::report(&sites, &audits, &memory) {
+        println!("PASS");
+        return ExitCode::SUCCESS;
+    }
+    println!("FAIL with --seed={seed}; the logs are in {}", keep_logs().display());
+    ExitCode::FAILURE
+}
+
+fn stir(sites: &mut [Site; 2], span: Duration) -> Memory {
+    let start = Instant::now();
+    let mut memory = Memory::default();
+    let mut minutes_told = 0;
+    while start.elapsed() < span {
+        sites.iter_mut().for_each(Site::tick);
+        let [killed, steady] = &*sites;
+        let heap = steady.replicas.heap_mib();
+        memory.samples.extend(heap);
+        if start.elapsed().as_secs() / 60 > minutes_told {
+            minutes_told += 1;
+            let made = killed.world.driver.disks_made() + steady.world.driver.disks_made();
+            let (kills, heap) = (killed.replicas.kills, heap.unwrap_or(f64::NAN));
+            println!("{minutes_told:4} min: {kills} kills, {made} volumes made, heap {heap:.1} MiB");
+        }
+        sleep(TICK);
+    }
+    memory
+}
+
+/// Ends all faults, and gives the sidecars time to put everything right.
+fn settle(sites: &mut [Site; 2]) -> [Audit; 2] {
+    println!("Faults have stopped; settling");
+    for site in sites.iter_mut() {
+        site.outages.stop(&site.world, &site.ledger);
+    }
+    let start = Instant::now();
+    loop {
+        sleep(seconds(2));
+        sites.iter_mut().for_each(|site| site.replicas.restart_when_due(&site.world));
+        let audits = sites.each_ref().map(|site| Audit::of(&site.world, &site.ledger));
+        // A slow call may still make a disk, and a restarted leader may still act on what it recovers.
+        let quiet = start.elapsed() > seconds(20) && audits.iter().all(Audit::is_settled);
+        if quiet || start.elapsed() > SETTLING_LIMIT {
+            return audits;
+        }
+    }
+}
