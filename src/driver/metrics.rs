@@ -55,3 +55,19 @@ fn histogram(labels: &[&str]) -> HistogramVec {
         HistogramOpts::new("csi_sidecar_operations_seconds", "How long calls to the CSI driver took.");
     HistogramVec::new(options.buckets(BUCKETS.into()), labels).expect("the name and labels are valid")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_driver_that_replaces_an_in_tree_plugin_has_the_migrated_label() {
+        let meter = Meter { driver: "ebs.csi.aws.com".into(), replaces_in_tree: true };
+        for migrated in [true, false, false] {
+            meter.record("/call", "OK", migrated, Duration::ZERO);
+        }
+        let count = |migrated| WITH_MIGRATED.with_label_values(&["ebs.csi.aws.com", "/call", "OK", migrated]);
+        assert_eq!([count("true").get_sample_count(), count("false").get_sample_count()], [1, 2]);
+        assert!(PLAIN.remove_label_values(&["ebs.csi.aws.com", "/call", "OK"]).is_err());
+    }
+}

@@ -7,6 +7,8 @@ mod metrics;
 mod redact;
 mod session;
 mod socket;
+#[cfg(test)]
+mod tests;
 mod witness;
 
 pub use session::{CallError, Endpoint, Profile, Session};

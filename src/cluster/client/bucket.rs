@@ -65,3 +65,63 @@ impl Bucket {
         Err(wait.unwrap_or(LONGEST_WAIT).clamp(SHORTEST_WAIT, LONGEST_WAIT))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use futures::future::join_all;
+
+    use super::*;
+
+    /// When, in tenths of a second from now, the wait ends.
+    async fn tenths(wait: impl Future<Output = ()>) -> u128 {
+        let began = Instant::now();
+        wait.await;
+        began.elapsed().as_millis() / 100
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_burst_goes_at_once_and_the_rest_in_order_at_the_rate() {
+        let bucket = Bucket::new(5.0, 3);
+        sleep(Duration::from_mins(1)).await;
+        assert_eq!(join_all((0..6).map(|_| tenths(bucket.take()))).await, [0, 0, 0, 2, 4, 6]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_cancelled_wait_costs_no_token() {
+        let bucket = Bucket::new(1.0, 1);
+        bucket.take().await;
+        let (cancelled, next) =
+            tokio::join!(biased; timeout(Duration::from_millis(500), bucket.take()), tenths(bucket.take()));
+        assert!(cancelled.is_err());
+        assert_eq!(next, 10);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn spare_tokens_leave_half_of_the_burst() {
+        let bucket = Bucket::new(1.0, 4);
+        assert_eq!(join_all((0..3).map(|_| tenths(bucket.take_spare()))).await, [0, 0, 10]);
+        assert_eq!(join_all((0..3).map(|_| tenths(bucket.take()))).await, [0, 0, 10]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_wait_for_a_spare_token_gives_way_but_not_for_ever() {
+        let bucket = Bucket::new(10.0, 4);
+        let busy = async {
+            loop {
+                bucket.take().await;
+            }
+        };
+        tokio::select! {
+            biased;
+            () = busy => {}
+            waited = tenths(bucket.take_spare()) => assert!((20..=22).contains(&waited), "{waited}"),
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_rate_near_zero_waits_without_overflow() {
+        let bucket = Bucket::new(f64::MIN_POSITIVE, 1);
+        bucket.take().await;
+        assert!(timeout(Duration::from_hours(3), bucket.take()).await.is_err());
+    }
+}

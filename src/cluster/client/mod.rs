@@ -16,6 +16,8 @@ mod read;
 mod request;
 mod split;
 mod status;
+#[cfg(test)]
+mod tests;
 mod write;
 
 use std::cell::RefCell;

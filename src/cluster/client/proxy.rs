@@ -44,3 +44,57 @@ fn is_exempt(server: &Uri, no_proxy: &str) -> bool {
     let matcher = Matcher::builder().all("http://proxy").no(plain.collect::<Vec<_>>().join(",")).build();
     is_loopback || entries.clone().any(|entry| entry == "*") || matcher.intercept(server).is_none()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn proxy_of(
+        server: &str,
+        configured: Option<&str>,
+        variables: &[(&str, &str)],
+    ) -> Result<Option<String>, String> {
+        let variable =
+            |name: &str| variables.iter().find(|each| each.0 == name).map(|each| each.1.to_owned());
+        let proxy =
+            choose(&server.parse().unwrap(), configured.map(|url| url.parse().unwrap()).as_ref(), variable)?;
+        Ok(proxy.map(|proxy| proxy.uri().authority().unwrap().to_string()))
+    }
+
+    #[test]
+    fn no_proxy_takes_every_spelling_that_go_does() {
+        let cases = [
+            ("https://10.0.0.1:443", "", true),
+            ("https://10.0.0.1:443", "other, 10.0.0.0/8", false),
+            ("https://10.0.0.1:443", "10.0.0.1:443", false),
+            ("https://10.0.0.1:443", "10.0.0.1:80", true),
+            ("https://10.0.0.1:443", "*", false),
+            ("https://[fd00::1]:443", "[fd00::1]:443", false),
+            ("https://api.example.test:443", "*.example.test", false),
+            ("https://api.example.test:443", "example.test", false),
+            ("https://api.example.test:443", "ample.test", true),
+            ("https://127.0.0.1:443", "", false),
+            ("https://localhost:443", "", false),
+            ("http://10.0.0.1:80", "", false),
+        ];
+        for (server, no_proxy, is_proxied) in cases {
+            let proxy = proxy_of(server, None, &[("https_proxy", "gate:3128"), ("NO_PROXY", no_proxy)]);
+            assert_eq!(proxy, Ok(is_proxied.then(|| "gate:3128".into())), "{server} with {no_proxy:?}");
+        }
+    }
+
+    #[test]
+    fn the_kubeconfig_outranks_the_variables() {
+        let variables = [("HTTPS_PROXY", "gate:3128"), ("NO_PROXY", "*")];
+        assert_eq!(
+            proxy_of("https://127.0.0.1:443", Some("socks5://own:1080"), &variables),
+            Ok(Some("own:1080".into()))
+        );
+    }
+
+    #[test]
+    fn a_bad_proxy_is_refused_without_its_password() {
+        let error = proxy_of("https://10.0.0.1:443", None, &[("HTTPS_PROXY", "ftp://me:hunter2@gate")]);
+        assert_eq!(error, Err("HTTPS_PROXY is not an http, https or socks5 URL".into()));
+    }
+}

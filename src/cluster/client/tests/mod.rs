@@ -1,0 +1,97 @@
+//! The client against a real API server, and against a scripted one for what a real one will not do on request.
+
+mod access;
+mod network;
+mod reads;
+mod records;
+mod scripted;
+mod splitting;
+mod writes;
+
+use std::path::Path;
+use std::sync::{Arc, LazyLock};
+
+use testkit::{Cluster, ClusterOptions, Value, World, json, kind};
+
+use super::Client;
+use crate::cluster::{ApiResult, Backend, Change, Edit, Fault, Scope};
+use crate::config::ApiAccess;
+use crate::model::{Key, Kind, Object, Record};
+
+/// Without controllers, so that only the test changes its objects.
+fn world() -> World {
+    static CLUSTER: LazyLock<Arc<Cluster>> = LazyLock::new(|| {
+        Cluster::start(ClusterOptions {
+            controllers: false,
+            audit: true,
+            crds: vec![kind::SNAPSHOT],
+            ..Default::default()
+        })
+    });
+    World::on(CLUSTER.clone(), "no-sidecar")
+}
+
+/// The kit blocks on a runtime of its own, so it is called between these and never inside one.
+fn block_on<T>(work: impl Future<Output = T>) -> T {
+    thread_local! {
+        static RUNTIME: tokio::runtime::Runtime =
+            tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    }
+    RUNTIME.with(|runtime| runtime.block_on(work))
+}
+
+fn connect(kubeconfig: &Path) -> Result<Client, String> {
+    block_on(Client::connect(&ApiAccess { kubeconfigs: vec![kubeconfig.into()], ..ApiAccess::default() }))
+}
+
+/// With the rights of the stock roles.
+fn client(world: &World) -> Client {
+    connect(&world.kubeconfig).unwrap()
+}
+
+fn get<T: Record>(client: &Client, key: &Key) -> Option<T> {
+    block_on(client.get(T::KIND, key)).unwrap().map(|object| T::from_object(object).unwrap())
+}
+
+async fn list(client: &Client, kind: Kind, scope: &Scope) -> ApiResult<(Vec<Object>, String)> {
+    let mut objects = Vec::new();
+    let version = client.list(kind, scope, &mut |object| objects.push(object)).await?;
+    Ok((objects, version))
+}
+
+/// The first `count` changes after `version`, without the signs of life.
+fn changes(
+    client: &Client,
+    kind: Kind,
+    scope: &Scope,
+    version: &mut String,
+    count: usize,
+) -> Vec<Change<Object>> {
+    let (sender, mut receiver) = tokio::sync::mpsc::unbounded_channel();
+    let mut forward = |change| _ = (change != Change::Alive).then(|| sender.send(change));
+    let collect = async {
+        let mut seen = Vec::new();
+        while seen.len() < count {
+            seen.push(receiver.recv().await.unwrap());
+        }
+        seen
+    };
+    block_on(async {
+        tokio::select! {
+            ended = client.watch(kind, scope, version, &mut forward) => panic!("the watch ended: {ended:?}"),
+            seen = tokio::time::timeout(testkit::PATIENCE, collect) => seen.unwrap(),
+        }
+    })
+}
+
+fn fault<T: std::fmt::Debug>(call: impl Future<Output = ApiResult<T>>) -> Fault {
+    block_on(call).unwrap_err().fault
+}
+
+fn plain_claim() -> Value {
+    json!({"spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}})
+}
+
+fn version_of(object: &Value) -> &str {
+    object["metadata"]["resourceVersion"].as_str().unwrap()
+}

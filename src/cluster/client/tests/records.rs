@@ -1,0 +1,132 @@
+//! Each protobuf decoder against the API server's JSON for the same object.
+
+use serde::de::DeserializeOwned;
+use testkit::Json;
+
+use super::*;
+use crate::model::{Attachment, Claim, CsiNode, Node, Volume};
+
+/// Creates the object, and checks that a get, a list and a watch all give the record that its JSON gives.
+fn same_in_both<T>(world: &World, kind: testkit::Kind, name: &str, mut object: Value) -> T
+where
+    T: Record + DeserializeOwned + Clone + std::fmt::Debug + PartialEq,
+{
+    let client = client(world);
+    let scope = Scope { namespace: Some(world.name.clone()), name: Some(name.into()), labels: Vec::new() };
+    let (_, mut version) = block_on(list(&client, T::KIND, &scope)).unwrap();
+    object.merge(json!({"metadata": {"labels": {"a": "b"}, "annotations": {"c": "d\u{e9}"}, "finalizers": ["test.io/hold"]}}));
+    world.create(kind, name, object);
+    world.api().delete(kind, &world.name, name);
+    let stored = world.api().get(kind, &world.name, name).unwrap();
+    assert!(stored["metadata"]["deletionTimestamp"].is_string());
+
+    let record: T = serde_json::from_value(stored.clone()).unwrap();
+    assert_eq!(get::<T>(&client, &Key::new(&world.name, name)).as_ref(), Some(&record));
+    assert_eq!(block_on(list(&client, T::KIND, &scope)).unwrap().0, [record.clone().into()]);
+    assert_eq!(changes(&client, T::KIND, &scope, &mut version, 2)[1], Change::Put(record.clone().into()));
+    assert_eq!(version, version_of(&stored));
+    record
+}
+
+#[test]
+fn claims() {
+    let world = world();
+    let source = json!({"apiGroup": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot", "name": "snap"});
+    let mut full = json!({"spec": {
+        "accessModes": ["ReadWriteOnce", "ReadOnlyMany"],
+        "resources": {"requests": {"storage": "1536Mi"}, "limits": {"storage": "9Gi"}},
+        "selector": {"matchLabels": {"a": "b"}},
+        "volumeName": "pv", "storageClassName": "class", "volumeMode": "Block", "volumeAttributesClassName": "gold",
+        "dataSourceRef": source,
+    }});
+    let claim: Claim = same_in_both(&world, kind::CLAIM, "full", full.clone());
+    assert!(claim.spec.data_source.is_some() && claim.spec.selector.is_some() && claim.is_block());
+    assert_eq!((claim.requested_storage(), claim.attributes_class()), (Some("1536Mi"), Some("gold")));
+    assert_eq!(claim.status.phase, "Pending");
+
+    full.merge(json!({"spec": {"storageClassName": "", "dataSourceRef": {"namespace": "other"}}}));
+    let claim: Claim = same_in_both(&world, kind::CLAIM, "across", full);
+    assert_eq!(claim.spec.data_source_ref.unwrap().namespace, "other");
+    let claim: Claim = same_in_both(&world, kind::CLAIM, "bare", plain_claim());
+    assert_eq!(claim.spec.storage_class_name, None);
+}
+
+fn sources() -> Value {
+    let secret = |name| json!({"name": name, "namespace": "vault"});
+    json!({
+        "gcePersistentDisk": {"pdName": "disk", "fsType": "xfs", "partition": 2, "readOnly": true},
+        "awsElasticBlockStore": {"volumeID": "vol-1", "fsType": "xfs", "partition": 3, "readOnly": true},
+        "cinder": {"volumeID": "id", "fsType": "xfs", "readOnly": true},
+        "portworxVolume": {"volumeID": "id", "fsType": "xfs", "readOnly": true},
+        "azureFile": {"secretName": "key", "shareName": "share", "readOnly": true, "secretNamespace": "vault"},
+        "vsphereVolume": {"volumePath": "[store] disk.vmdk", "fsType": "xfs"},
+        "azureDisk": {
+            "diskName": "disk", "diskURI": "/subscriptions/disk", "cachingMode": "None", "fsType": "xfs",
+            "readOnly": true, "kind": "Managed",
+        },
+        "csi": {
+            "driver": "csi.test", "volumeHandle": "handle", "readOnly": true, "fsType": "xfs",
+            "volumeAttributes": {"a": "b", "empty": ""},
+            "controllerPublishSecretRef": secret("a"), "nodeStageSecretRef": secret("b"),
+            "nodePublishSecretRef": secret("c"), "controllerExpandSecretRef": secret("d"),
+            "nodeExpandSecretRef": secret("e"),
+        },
+    })
+}
+
+#[test]
+fn volumes_of_every_source_both_ways() {
+    let world = world();
+    let client = client(&world);
+    for (source, fields) in sources().as_object().unwrap() {
+        let mut spec = json!({
+            source: fields,
+            "capacity": {"storage": "5Gi"},
+            "accessModes": ["ReadWriteOnce"],
+            "claimRef": {
+                "apiVersion": "v1", "kind": "PersistentVolumeClaim", "namespace": "ns", "name": "data", "uid": "u",
+                "resourceVersion": "7",
+            },
+            "persistentVolumeReclaimPolicy": "Delete", "storageClassName": "class", "mountOptions": ["ro"],
+            "volumeMode": "Block",
+            "nodeAffinity": {"required": {"nodeSelectorTerms": [{
+                "matchExpressions": [{"key": "zone", "operator": "In", "values": ["a", "b"]}],
+                "matchFields": [{"key": "metadata.name", "operator": "NotIn", "values": ["n1"]}],
+            }]}},
+        });
+        if source == "csi" {
+            spec["volumeAttributesClassName"] = json!("gold");
+        }
+        let name = format!("{}-{}", world.name, source.to_lowercase());
+        let mut volume: Volume = same_in_both(&world, kind::PV, &name, json!({"spec": spec}));
+        assert_eq!(json!(volume.spec), spec);
+        assert_eq!(volume.status.phase, "Pending");
+
+        volume.metadata.name += "-copy";
+        volume.metadata.resource_version.clear();
+        block_on(client.create_volume(&volume)).unwrap();
+        let copy = world.api().get(kind::PV, "", &volume.metadata.name).unwrap();
+        assert_eq!(copy["spec"], spec);
+        for field in ["labels", "annotations", "finalizers"] {
+            assert_eq!(copy["metadata"][field], json!(volume.metadata)[field]);
+        }
+    }
+}
+
+#[test]
+fn nodes_and_attachments() {
+    let world = world();
+    let node: Node = same_in_both(&world, kind::NODE, &world.name, json!({"spec": {"unschedulable": true}}));
+    assert_eq!(node.metadata.labels["a"], "b");
+
+    let drivers = json!([{"name": "a.test", "nodeID": "id", "topologyKeys": ["zone"]}, {"name": "b.test", "nodeID": "id"}]);
+    let node: CsiNode =
+        same_in_both(&world, kind::CSI_NODE, &world.name, json!({"spec": {"drivers": drivers}}));
+    assert_eq!(node.topology_keys("a.test").unwrap(), ["zone"]);
+    assert_eq!(node.topology_keys("b.test"), Some(&[][..]));
+
+    let spec = json!({"attacher": "a.test", "nodeName": "n1", "source": {"persistentVolumeName": "pv"}});
+    let attachment: Attachment = same_in_both(&world, kind::ATTACHMENT, &world.name, json!({"spec": spec}));
+    assert_eq!(attachment.spec.node_name, "n1");
+    assert_eq!(attachment.spec.source.persistent_volume_name.unwrap(), "pv");
+}

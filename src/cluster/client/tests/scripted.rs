@@ -1,0 +1,146 @@
+//! Replies that a healthy API server does not give, over plain HTTP/1.1.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpListener;
+use tokio::time::{Instant, sleep};
+
+use super::*;
+use crate::config::RateLimit;
+use crate::model::Volume;
+
+type Requests = Arc<Mutex<Vec<String>>>;
+
+/// Answers requests with `replies` in turn, on one connection, and is silent after the last.
+async fn serve(replies: Vec<String>) -> (Client, Requests) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let master = Some(format!("http://{}/base", listener.local_addr().unwrap()));
+    let requests = Requests::default();
+    let seen = requests.clone();
+    tokio::spawn(async move {
+        let mut stream = listener.accept().await.unwrap().0;
+        for reply in replies {
+            let mut request = Vec::with_capacity(1 << 16);
+            stream.read_buf(&mut request).await.unwrap();
+            seen.lock().unwrap().push(String::from_utf8_lossy(&request).into_owned());
+            stream.write_all(reply.as_bytes()).await.unwrap();
+        }
+        std::future::pending::<()>().await;
+    });
+    // A paused clock leaps to the next timer while bytes are still in the socket, unless one is always near.
+    tokio::spawn(async {
+        loop {
+            sleep(Duration::from_millis(10)).await;
+        }
+    });
+    (Client::connect(&ApiAccess { master, ..ApiAccess::default() }).await.unwrap(), requests)
+}
+
+fn reply(code: u16, headers: &str, body: &str) -> String {
+    format!("HTTP/1.1 {code} X\r\n{headers}content-length: {}\r\n\r\n{body}", body.len())
+}
+
+fn busy(code: u16, seconds: u64) -> String {
+    reply(code, &format!("retry-after: {seconds}\r\n"), "")
+}
+
+fn page(items: &str, next: &str) -> String {
+    reply(
+        200,
+        "",
+        &format!(r#"{{"items":[{items}],"metadata":{{"resourceVersion":"9","continue":"{next}"}}}}"#),
+    )
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_list_takes_json_skips_what_it_cannot_read_and_follows_its_token() {
+    let (client, requests) =
+        serve(vec![page(r#"{"spec":7},{"metadata":{"name":"a"}}"#, "x+y="), page("{}", "")]).await;
+    let (objects, version) = list(&client, Kind::Volume, &Scope::default()).await.unwrap();
+    assert_eq!((objects.len(), version.as_str()), (2, "9"));
+    let second = &requests.lock().unwrap()[1];
+    assert!(
+        second.starts_with("GET /base/api/v1/persistentvolumes?limit=4000&continue=x%2By%3D&timeout=15s "),
+        "{second}"
+    );
+    for header in
+        ["host: 127.0.0.1:", "user-agent: csi-provisioner/v", "accept: application/vnd.kubernetes.protobuf"]
+    {
+        assert!(second.contains(header), "{second}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn retry_after_is_obeyed_for_a_bounded_time() {
+    let (client, _) = serve(vec![busy(429, 3), busy(503, 2), page("", "")]).await;
+    let began = Instant::now();
+    list(&client, Kind::Volume, &Scope::default()).await.unwrap();
+    assert_eq!(began.elapsed().as_secs(), 5);
+
+    let (client, requests) = serve(vec![busy(429, 12); 9]).await;
+    assert_eq!(client.create_volume(&Volume::default()).await.unwrap_err().fault, Fault::Unavailable);
+    assert_eq!(requests.lock().unwrap().len(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn neither_a_lease_request_nor_a_write_of_unknown_outcome_is_repeated() {
+    let (client, requests) = serve(vec![busy(429, 1), busy(504, 1), page("", "")]).await;
+    assert_eq!(client.get(Kind::Lease, &Key::new("a", "b")).await.unwrap_err().fault, Fault::Unavailable);
+    assert_eq!(client.create_volume(&Volume::default()).await.unwrap_err().fault, Fault::Unavailable);
+    assert_eq!(requests.lock().unwrap().len(), 2);
+    let page = prometheus::TextEncoder::new().encode_to_string(&prometheus::gather()).unwrap();
+    assert!(page.contains(r#"csi_provisioner_api_requests_total{code="504",verb="create"} 1"#), "{page}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn every_wait_has_an_end() {
+    let endless = "HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n1\r\n{\r\n";
+    for (replies, is_watch, seconds) in
+        [(vec![], false, 15..16), (vec![endless], false, 15..16), (vec![endless], true, 195..316)]
+    {
+        let (client, _) = serve(replies.into_iter().map(String::from).collect()).await;
+        let began = Instant::now();
+        let outcome = if is_watch {
+            client.watch(Kind::Volume, &Scope::default(), &mut "1".into(), &mut drop).await
+        } else {
+            list(&client, Kind::Volume, &Scope::default()).await.map(drop)
+        };
+        assert_eq!(outcome.unwrap_err().fault, Fault::Unavailable);
+        assert!(seconds.contains(&began.elapsed().as_secs()), "{:?}", began.elapsed());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_watch_takes_no_token_and_follows_bookmarks() {
+    let bookmark = r#"{"type":"BOOKMARK","object":{"metadata":{"resourceVersion":"12"}}}"#;
+    let too_new = r#"{"type":"ERROR","object":{"code":504,"details":{"causes":[{"reason":"ResourceVersionTooLarge"}]}}}"#;
+    let (client, _) =
+        serve(vec![page("", ""), reply(200, "", bookmark), reply(200, "", too_new), page("", "")]).await;
+    let client = client.with_rate(RateLimit::Bucket { per_second: 0.1, burst: 1 });
+    let (began, all, mut seen) = (Instant::now(), Scope::default(), Vec::new());
+    let (_, mut version) = list(&client, Kind::Claim, &all).await.unwrap();
+    client.watch(Kind::Claim, &all, &mut version, &mut |change| seen.push(change)).await.unwrap();
+    assert_eq!((seen, version.as_str()), (vec![Change::Alive; 2], "12"));
+    assert_eq!(
+        client.watch(Kind::Claim, &all, &mut version, &mut drop).await.unwrap_err().fault,
+        Fault::Expired
+    );
+    assert_eq!(began.elapsed().as_secs(), 0);
+    list(&client, Kind::Claim, &all).await.unwrap();
+    assert_eq!(began.elapsed().as_secs(), 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_strangers_reply_is_neither_a_missing_object_nor_an_empty_list_nor_quoted() {
+    let secret = r#"{"data":"hunter2"}"#;
+    let replies = [(404, "<h1>Not Found</h1>"), (200, "{}"), (200, secret), (502, secret)];
+    let (client, _) = serve(replies.map(|(code, body)| reply(code, "", body)).into()).await;
+    assert_eq!(client.get(Kind::Volume, &Key::global("pv")).await.unwrap_err().fault, Fault::NotServed);
+    assert_eq!(list(&client, Kind::Volume, &Scope::default()).await.unwrap_err().fault, Fault::Unavailable);
+    for fault in [Fault::Invalid, Fault::Unavailable] {
+        let error = client.get(Kind::Secret, &Key::new("a", "b")).await.unwrap_err();
+        assert!(error.fault == fault && !error.message.contains("hunter2"), "{error:?}");
+    }
+}

@@ -1,0 +1,131 @@
+//! Writes to a real API server, with the stock rights.
+
+use k8s_openapi::jiff::Timestamp;
+
+use super::*;
+use crate::cluster::{Event, Right};
+use crate::model::{Lease, Reference, Volume, names};
+
+#[test]
+fn an_edit_changes_one_thing_and_keeps_unknown_fields() {
+    let world = world();
+    let (client, key) = (client(&world), Key::new(&world.name, "snap"));
+    let unknown = json!({"future": [u64::MAX >> 1, 0.5, {"x": "y"}]});
+    let first =
+        world.create(kind::SNAPSHOT, "snap", json!({"spec": unknown, "metadata": {"labels": {"a": "b"}}}));
+    let stored = || world.api().get(kind::SNAPSHOT, &world.name, "snap").unwrap();
+    let steps = [
+        (Edit::AddFinalizer("a.io/x"), "finalizers", json!(["a.io/x"])),
+        (Edit::AddFinalizer("a.io/x"), "finalizers", json!(["a.io/x"])),
+        (Edit::AddFinalizer("b.io/y"), "finalizers", json!(["a.io/x", "b.io/y"])),
+        (Edit::RemoveFinalizer("a.io/x"), "finalizers", json!(["b.io/y"])),
+        (Edit::SetAnnotation("k", "v"), "annotations", json!({"k": "v"})),
+        (Edit::SetAnnotation("l", "w"), "annotations", json!({"k": "v", "l": "w"})),
+        (Edit::RemoveAnnotation("k"), "annotations", json!({"l": "w"})),
+    ];
+    for (edit, field, expected) in steps {
+        let version = version_of(&stored()).to_owned();
+        block_on(client.edit(Kind::Snapshot, &key, &version, edit)).unwrap();
+        assert_eq!(stored()["metadata"][field], expected, "{edit:?}");
+    }
+    assert_eq!((&stored()["spec"], &stored()["metadata"]["labels"]), (&unknown, &json!({"a": "b"})));
+
+    let edit = Edit::RemoveAnnotation("l");
+    assert_eq!(fault(client.edit(Kind::Snapshot, &key, version_of(&first), edit)), Fault::Conflict);
+    assert_eq!(
+        fault(client.edit(Kind::Snapshot, &Key::new(&world.name, "absent"), "1", edit)),
+        Fault::NotFound
+    );
+}
+
+#[test]
+fn writes_to_a_volume_never_reach_a_namesake() {
+    let world = world();
+    let (client, name) = (client(&world), world.name.as_str());
+    let spec = json!({"capacity": {"storage": "1"}, "accessModes": ["ReadWriteOnce"], "csi": {"driver": "d", "volumeHandle": "h"}});
+    let volume: Volume = serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec})).unwrap();
+    block_on(client.create_volume(&volume)).unwrap();
+    assert_eq!(fault(client.create_volume(&volume)), Fault::AlreadyExists);
+    let stored = || get::<Volume>(&client, &Key::global(name)).unwrap().metadata;
+    let first = stored();
+    let (uid, version) = (first.uid.as_str(), Some(first.resource_version.as_str()));
+
+    assert_eq!(fault(client.set_volume_finalizer(name, "other", None, true)), Fault::Conflict);
+    assert_eq!(fault(client.delete_volume(name, "other")), Fault::Conflict);
+    block_on(client.set_volume_finalizer(name, uid, version, true)).unwrap();
+    assert!(
+        stored().has_finalizer(names::VOLUME_FINALIZER)
+            && stored().has_finalizer("kubernetes.io/pv-protection")
+    );
+    assert_eq!(fault(client.set_volume_finalizer(name, uid, version, false)), Fault::Conflict);
+    block_on(client.set_volume_finalizer(name, uid, None, false)).unwrap();
+    assert_eq!(stored().finalizers, first.finalizers);
+
+    world.api().patch(kind::PV, "", name, json!({"metadata": {"finalizers": null}}));
+    block_on(client.set_volume_finalizer(name, uid, None, false)).unwrap();
+    assert!(stored().finalizers.is_empty());
+    block_on(client.delete_volume(name, uid)).unwrap();
+    assert_eq!(fault(client.delete_volume(name, uid)), Fault::NotFound);
+    assert_eq!(fault(client.set_volume_finalizer(name, uid, None, false)), Fault::NotFound);
+}
+
+#[test]
+fn an_update_does_not_bring_back_a_deleted_lease() {
+    let world = world();
+    let client = client(&world);
+    let new: Lease =
+        serde_json::from_value(json!({"metadata": {"namespace": world.name, "name": "page"}})).unwrap();
+    let mut first = block_on(client.put_lease(&new)).unwrap();
+    assert_eq!(fault(client.put_lease(&new)), Fault::AlreadyExists);
+    first.metadata.annotations = Some([("a".into(), "b".into())].into());
+    let second = block_on(client.put_lease(&first)).unwrap();
+    assert_eq!(get::<Lease>(&client, &Key::new(&world.name, "page")).as_ref(), Some(&second));
+    assert_eq!(fault(client.put_lease(&first)), Fault::Conflict);
+    world.api().delete(kind::LEASE, &world.name, "page");
+    assert_eq!(fault(client.put_lease(&second)), Fault::Conflict);
+}
+
+#[test]
+fn an_event_is_created_and_then_counted() {
+    let world = world();
+    let client = client(&world);
+    let time = |text: &str| text.parse::<Timestamp>().unwrap();
+    let mut event = Event {
+        key: Key::new(&world.name, "data.1"),
+        about: Reference {
+            kind: "Pod".into(),
+            namespace: world.name.clone(),
+            name: "data".into(),
+            ..Default::default()
+        },
+        is_warning: true,
+        reason: "Tested",
+        message: "once".into(),
+        component: "tester".into(),
+        count: 1,
+        first: time("2030-01-01T00:00:00.5Z"),
+        last: time("2030-01-01T00:00:00.5Z"),
+    };
+    block_on(client.put_event(&event)).unwrap();
+    (event.count, event.message, event.last) = (2, "twice".into(), time("2030-01-01T00:01:00Z"));
+    block_on(client.put_event(&event)).unwrap();
+    let stored = world.api().get(kind::EVENT, &world.name, "data.1").unwrap();
+    let fields =
+        ["type", "reason", "message", "count", "reportingComponent", "firstTimestamp", "lastTimestamp"];
+    let expected =
+        json!(["Warning", "Tested", "twice", 2, "tester", "2030-01-01T00:00:00Z", "2030-01-01T00:01:00Z"]);
+    assert_eq!(json!(fields.map(|field| &stored[field])), expected);
+    event.key.name = "expired".into();
+    assert_eq!(fault(client.put_event(&event)), Fault::NotFound);
+}
+
+#[test]
+fn rights_are_those_of_the_account() {
+    let world = world();
+    let client = client(&world);
+    let may = |right| block_on(client.may(&right)).unwrap();
+    assert!(may(Right::new("patch", Kind::Volume)));
+    assert!(!may(Right::new("update", Kind::Volume)));
+    assert!(may(Right { namespace: Some(world.name.clone()), ..Right::new("update", Kind::Lease) }));
+    assert!(!may(Right::new("update", Kind::Lease)));
+}

@@ -1,0 +1,38 @@
+//! No message prints a credential.
+
+use super::csi::volume_capability::{AccessType, MountVolume};
+use super::csi::{CreateVolumeRequest, DeleteVolumeRequest, VolumeCapability};
+use crate::model::Map;
+
+#[test]
+fn every_message_that_the_descriptor_marks_hides_its_credentials() {
+    let secrets = Map::from([("password".into(), "hunter2".into())]);
+    let mount = MountVolume {
+        fs_type: "shown".into(),
+        mount_flags: vec!["password=hunter2".into()],
+        ..Default::default()
+    };
+    let create = CreateVolumeRequest {
+        name: "shown".into(),
+        secrets: secrets.clone(),
+        volume_capabilities: vec![VolumeCapability {
+            access_type: Some(AccessType::Mount(mount.clone())),
+            access_mode: None,
+        }],
+        ..Default::default()
+    };
+    let printed = [
+        (".csi.v1.CreateVolumeRequest", format!("{create:?}")),
+        (
+            ".csi.v1.DeleteVolumeRequest",
+            format!("{:#?}", DeleteVolumeRequest { volume_id: "shown".into(), secrets }),
+        ),
+        (".csi.v1.VolumeCapability.MountVolume", format!("{mount:?}")),
+    ];
+    let mut marked: Vec<_> = env!("CSI_SENSITIVE_MESSAGES").split(' ').collect();
+    marked.sort_unstable();
+    assert_eq!(marked, printed.each_ref().map(|(name, _)| *name));
+    for (_, text) in printed {
+        assert!(text.contains("shown") && !text.contains("hunter2") && !text.contains("password"), "{text}");
+    }
+}
