@@ -3,9 +3,13 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
+use tokio::sync::Notify;
+use tokio::sync::futures::Notified;
+
 #[derive(Default)]
 pub struct Health {
     concerns: RefCell<BTreeMap<&'static str, Concern>>,
+    changed: Notify,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -19,10 +23,18 @@ pub enum Concern {
 impl Health {
     pub fn set(&self, part: &'static str, concern: Option<Concern>) {
         let mut concerns = self.concerns.borrow_mut();
+        if concerns.get(part) == concern.as_ref() {
+            return;
+        }
         match concern {
             Some(concern) => concerns.insert(part, concern),
             None => concerns.remove(part),
         };
+        self.changed.notify_waiters();
+    }
+
+    pub fn changed(&self) -> Notified<'_> {
+        self.changed.notified()
     }
 
     pub fn faults(&self) -> Vec<String> {

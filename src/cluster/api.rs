@@ -1,0 +1,103 @@
+//! Typed requests over a `Backend`, with a note of each refusal so that the rights are reviewed again.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+use super::backend::{Backend, Change, Edit, Event, Right, Scope};
+use super::error::{ApiResult, Fault};
+use crate::model::{Key, Kind, Lease, Meta, Record, Volume};
+use crate::work::Signal;
+
+#[derive(Clone)]
+pub struct Api {
+    backend: Rc<dyn Backend>,
+    refusals: Rc<Refusals>,
+}
+
+#[derive(Default)]
+struct Refusals {
+    kinds: RefCell<BTreeSet<Kind>>,
+    noted: Signal,
+}
+
+impl Api {
+    pub fn new(backend: Rc<dyn Backend>) -> Self {
+        Self { backend, refusals: Rc::default() }
+    }
+
+    /// The same server under another rate limit.
+    pub fn through(&self, backend: Rc<dyn Backend>) -> Self {
+        Self { backend, refusals: self.refusals.clone() }
+    }
+
+    /// Waits until a request has been forbidden, and returns the kinds concerned.
+    pub async fn refused_kinds(&self) -> BTreeSet<Kind> {
+        self.refusals.noted.until(|| !self.refusals.kinds.borrow().is_empty()).await;
+        self.refusals.kinds.take()
+    }
+
+    fn note<T>(&self, kind: Kind, result: ApiResult<T>) -> ApiResult<T> {
+        if result.as_ref().is_err_and(|error| error.fault == Fault::Forbidden) {
+            self.refusals.kinds.borrow_mut().insert(kind);
+            self.refusals.noted.raise();
+        }
+        result
+    }
+
+    pub async fn get<R: Record>(&self, key: &Key) -> ApiResult<Option<R>> {
+        let object = self.note(R::KIND, self.backend.get(R::KIND, key).await)?;
+        Ok(object.and_then(R::from_object))
+    }
+
+    pub async fn list<R: Record>(&self, scope: &Scope, mut each: impl FnMut(R)) -> ApiResult<String> {
+        let mut typed = |object| R::from_object(object).into_iter().for_each(&mut each);
+        self.note(R::KIND, self.backend.list(R::KIND, scope, &mut typed).await)
+    }
+
+    pub async fn watch<R: Record>(
+        &self,
+        scope: &Scope,
+        version: &mut String,
+        mut each: impl FnMut(Change<R>),
+    ) -> ApiResult<()> {
+        let mut typed = |change| {
+            let change = match change {
+                Change::Alive => Some(Change::Alive),
+                Change::Put(object) => R::from_object(object).map(Change::Put),
+                Change::Deleted(object) => R::from_object(object).map(Change::Deleted),
+            };
+            change.into_iter().for_each(&mut each);
+        };
+        self.note(R::KIND, self.backend.watch(R::KIND, scope, version, &mut typed).await)
+    }
+
+    /// A conflict if the object has changed since it was `seen`.
+    pub async fn edit(&self, kind: Kind, seen: &Meta, edit: Edit<'_>) -> ApiResult<()> {
+        self.note(kind, self.backend.edit(kind, &seen.key(), &seen.resource_version, edit).await)
+    }
+
+    pub async fn create_volume(&self, volume: &Volume) -> ApiResult<()> {
+        self.note(Kind::Volume, self.backend.create_volume(volume).await)
+    }
+
+    pub async fn delete_volume(&self, seen: &Meta) -> ApiResult<()> {
+        self.note(Kind::Volume, self.backend.delete_volume(&seen.name, &seen.uid).await)
+    }
+
+    pub async fn set_volume_finalizer(&self, seen: &Meta, version: Option<&str>, present: bool) -> ApiResult<()> {
+        self.note(Kind::Volume, self.backend.set_volume_finalizer(&seen.name, &seen.uid, version, present).await)
+    }
+
+    pub async fn put_lease(&self, lease: &Lease) -> ApiResult<Lease> {
+        self.note(Kind::Lease, self.backend.put_lease(lease).await)
+    }
+
+    pub async fn put_event(&self, event: &Event) -> ApiResult<()> {
+        self.note(Kind::Event, self.backend.put_event(event).await)
+    }
+
+    pub async fn may(&self, right: &Right) -> ApiResult<bool> {
+        self.backend.may(right).await
+    }
+}

@@ -1,0 +1,198 @@
+//! Takes, keeps and gives up the election Lease.
+
+mod identity;
+mod rules;
+
+use std::cell::{Cell, RefCell};
+use std::time::Duration;
+
+pub use identity::Identity;
+pub use rules::{Epoch, holder};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
+use tracing::{info, warn};
+
+use super::api::Api;
+use super::backend::Scope;
+use super::error::{ApiResult, Fault};
+use super::feed::{Feed, Update};
+use super::rights::Rights;
+use crate::config::Election;
+use crate::model::{Key, Kind, Lease, LeaseSpec};
+use crate::observe::health::{Concern, Health};
+use crate::observe::metrics::METRICS;
+use crate::work::{Clock, Signal};
+
+/// The pause after an error, and between looks where the Lease cannot be watched.
+const SOON: Duration = Duration::from_millis(900);
+
+pub struct Elector<'a> {
+    pub api: &'a Api,
+    pub settings: &'a Election,
+    pub key: Key,
+    pub identity: &'a str,
+    pub clock: Clock,
+    pub health: &'a Health,
+    /// A later epoch that a journal page showed. Ours must come after it, even if the Lease was set back.
+    pub outranked_by: RefCell<Option<Epoch>>,
+}
+
+pub struct Lead {
+    lease: RefCell<Lease>,
+    safe_until: Cell<Instant>,
+}
+
+impl Lead {
+    pub fn epoch(&self) -> Epoch {
+        Epoch::of(&self.lease.borrow())
+    }
+}
+
+enum Try {
+    Won(Box<Lead>),
+    LookAgainIn(Duration),
+}
+
+impl Elector<'_> {
+    pub async fn acquire(&self, rights: &Rights) -> Lead {
+        info!(lease = %self.key, identity = self.identity, "Attempting to acquire leader lease");
+        let (feed, changed) = (Feed::new(Duration::from_secs(30)), Signal::default());
+        let watch = async {
+            rights.changed.until(|| rights.holds("watch", Kind::Lease)).await;
+            let Key { namespace, name } = self.key.clone();
+            let scope = Scope { namespace: Some(namespace), name: Some(name), labels: Vec::new() };
+            feed.follow(self.api, &scope, |_: Update<Lease>| changed.raise()).await;
+            std::future::pending().await
+        };
+        let lead = tokio::select! {
+            biased;
+            lead = self.campaign(&feed, &changed) => lead,
+            never = watch => never,
+        };
+        info!(lease = %self.key, "Successfully acquired lease");
+        lead
+    }
+
+    async fn campaign(&self, feed: &Feed, changed: &Signal) -> Lead {
+        let (mut seen, mut failures) = (None, 0u32);
+        loop {
+            let news = changed.raised();
+            match self.try_once(&mut seen).await {
+                Err(error) => {
+                    failures = failures.saturating_add(1);
+                    if failures == 3 {
+                        warn!(lease = %self.key, %error, "Cannot use the election Lease; trying again until it works");
+                        let cause = format!("cannot use the Lease {}: {error}", self.key);
+                        self.health.set("election", Some(Concern::Fault(cause)));
+                    }
+                    sleep(SOON).await;
+                }
+                Ok(outcome) => {
+                    failures = 0;
+                    self.health.set("election", None);
+                    let period = self.settings.retry_period;
+                    let poll = if feed.is_current() { period * 2 } else { period.min(SOON) };
+                    match outcome {
+                        Try::Won(lead) => return *lead,
+                        Try::LookAgainIn(left) => _ = timeout(left.min(poll), news).await,
+                    }
+                }
+            }
+        }
+    }
+
+    async fn try_once(&self, seen: &mut Option<(Option<LeaseSpec>, Instant)>) -> ApiResult<Try> {
+        let lease = self.api.get::<Lease>(&self.key).await?.unwrap_or_else(|| blank_lease(&self.key));
+        seen.take_if(|(spec, _)| *spec != lease.spec);
+        let (_, since) = seen.get_or_insert_with(|| (lease.spec.clone(), Instant::now()));
+        let left = rules::time_left(&lease, self.identity, since.elapsed());
+        if !left.is_zero() {
+            return Ok(Try::LookAgainIn(left));
+        }
+
+        let mut taken = rules::held(lease, self.identity, self.settings, (self.clock)());
+        if let Some(later) = &*self.outranked_by.borrow()
+            && Epoch::of(&taken).handovers_since(later).is_some_and(|handovers| handovers < 0)
+        {
+            taken.spec.get_or_insert_default().lease_transitions = Some(later.transitions.saturating_add(2));
+        }
+        let safe_until = Instant::now() + rules::safe_span(self.settings);
+        match self.api.put_lease(&taken).await {
+            Ok(lease) if Instant::now() < safe_until => {
+                Ok(Try::Won(Box::new(Lead { lease: RefCell::new(lease), safe_until: Cell::new(safe_until) })))
+            }
+            Err(error) if !matches!(error.fault, Fault::Conflict | Fault::AlreadyExists) => Err(error),
+            _ => Ok(Try::LookAgainIn(SOON / 4)),
+        }
+    }
+
+    /// Renews for as long as it can. When it returns, with the cause, work must stop at once.
+    pub async fn keep(&self, lead: &Lead) -> String {
+        let span = rules::safe_span(self.settings);
+        loop {
+            let deadline = lead.safe_until.get();
+            sleep_until(deadline - span + self.settings.retry_period.min(span / 2)).await;
+            match timeout_at(deadline, self.renew(lead)).await {
+                Ok(Ok(())) => {}
+                Ok(Err(cause)) => return cause,
+                Err(_) => return "the Lease could not be renewed in time".into(),
+            }
+        }
+    }
+
+    async fn renew(&self, lead: &Lead) -> Result<(), String> {
+        let mut failed_before = false;
+        loop {
+            let safe_until = Instant::now() + rules::safe_span(self.settings);
+            let renewed = rules::held(lead.lease.borrow().clone(), self.identity, self.settings, (self.clock)());
+            let error = match self.api.put_lease(&renewed).await {
+                Ok(lease) => {
+                    lead.lease.replace(lease);
+                    lead.safe_until.set(safe_until);
+                    return Ok(());
+                }
+                Err(error) => error,
+            };
+            if !failed_before {
+                warn!(lease = %self.key, %error, "Failed to renew lease");
+                METRICS.slow_renewals.with_label_values(&[""]).inc();
+            }
+            match self.api.get::<Lease>(&self.key).await {
+                Ok(None) => return Err("the Lease was deleted".into()),
+                Ok(Some(lease)) if holder(&lease) != self.identity || Epoch::of(&lease) != lead.epoch() => {
+                    return Err(format!("the Lease is now held by {:?}", holder(&lease)));
+                }
+                Ok(Some(lease)) => _ = lead.lease.replace(lease),
+                Err(_) => {}
+            }
+            if failed_before || error.fault != Fault::Conflict {
+                sleep(SOON.min(self.settings.retry_period)).await;
+            }
+            failed_before = true;
+        }
+    }
+
+    /// Lets a standby take over without waiting. Only a Lease that is still ours is touched.
+    pub async fn release(&self) {
+        let attempt = async || match self.api.get::<Lease>(&self.key).await? {
+            Some(lease) if holder(&lease) == self.identity => {
+                self.api.put_lease(&rules::released(lease, self.settings, (self.clock)())).await.map(drop)
+            }
+            _ => Ok(()),
+        };
+        // A renewal that was abandoned in flight can land between the read and the write.
+        let result: ApiResult<()> = match attempt().await {
+            Err(error) if error.fault == Fault::Conflict => attempt().await,
+            result => result,
+        };
+        if let Err(error) = result {
+            warn!(lease = %self.key, %error, "The Lease could not be released, and will expire instead");
+        }
+    }
+}
+
+pub fn blank_lease(key: &Key) -> Lease {
+    let mut lease = Lease::default();
+    lease.metadata.namespace = Some(key.namespace.clone());
+    lease.metadata.name = Some(key.name.clone());
+    lease
+}

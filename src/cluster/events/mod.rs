@@ -1,0 +1,138 @@
+//! Sends core/v1 events, one at a time and behind the real work.
+
+mod series;
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout_at};
+use tracing::debug;
+
+use self::series::{Correlator, Occurrence};
+use super::api::Api;
+use super::backend::Event;
+use super::error::{ApiResult, Fault};
+use crate::config::RetryDelays;
+use crate::model::Reference;
+use crate::observe::metrics::METRICS;
+use crate::work::{Clock, Signal, backoff};
+
+const MOST_WAITING: usize = 25_000;
+/// How long an event gives way to attempts that are under way.
+const LONGEST_COURTESY: Duration = Duration::from_millis(200);
+const DELAYS: RetryDelays = RetryDelays { first: Duration::from_millis(250), longest: Duration::from_secs(5) };
+const TRIES: u32 = 15;
+
+pub struct Recorder {
+    component: String,
+    clock: Clock,
+    waiting: RefCell<VecDeque<(Instant, Occurrence)>>,
+    sending: Cell<bool>,
+    attempts: Cell<usize>,
+    changed: Signal,
+}
+
+/// While one exists, new events wait a moment.
+pub struct RightOfWay<'a>(&'a Recorder);
+
+impl Drop for RightOfWay<'_> {
+    fn drop(&mut self) {
+        if self.0.attempts.replace(self.0.attempts.get() - 1) == 1 {
+            self.0.changed.raise();
+        }
+    }
+}
+
+impl Recorder {
+    pub fn new(component: String, clock: Clock) -> Self {
+        let (waiting, sending, attempts, changed) = Default::default();
+        Self { component, clock, waiting, sending, attempts, changed }
+    }
+
+    pub fn normal(&self, about: Reference, reason: &'static str, message: String) {
+        self.record(about, false, reason, message, None);
+    }
+
+    pub fn normal_from(&self, component: &'static str, about: Reference, reason: &'static str, message: String) {
+        self.record(about, false, reason, message, Some(component));
+    }
+
+    pub fn warning(&self, about: Reference, reason: &'static str, message: String) {
+        self.record(about, true, reason, message, None);
+    }
+
+    fn record(
+        &self,
+        about: Reference,
+        is_warning: bool,
+        reason: &'static str,
+        message: String,
+        component: Option<&'static str>,
+    ) {
+        let mut waiting = self.waiting.borrow_mut();
+        if waiting.len() == MOST_WAITING {
+            waiting.pop_front();
+            METRICS.dropped_events.inc();
+        }
+        let occurrence = Occurrence { about, is_warning, reason, message, component, at: (self.clock)() };
+        waiting.push_back((Instant::now(), occurrence));
+        if waiting.len() == 1 {
+            self.changed.raise();
+        }
+    }
+
+    pub fn right_of_way(&self) -> RightOfWay<'_> {
+        self.attempts.set(self.attempts.get() + 1);
+        RightOfWay(self)
+    }
+
+    pub async fn until_sent(&self) {
+        self.changed.until(|| self.waiting.borrow().is_empty() && !self.sending.get()).await;
+    }
+
+    /// Never returns.
+    pub async fn send(&self, api: &Api) {
+        let mut correlator = Correlator::default();
+        loop {
+            let (since, occurrence) = self.changed.until_some(|| self.waiting.borrow_mut().pop_front()).await;
+            self.sending.set(true);
+            if since.elapsed() < LONGEST_COURTESY {
+                _ = timeout_at(since + LONGEST_COURTESY, self.changed.until(|| self.attempts.get() == 0)).await;
+            }
+            if let Some(event) = correlator.correlate(occurrence, &self.component)
+                && let Err(error) = deliver(api, event).await
+            {
+                debug!(%error, "An event could not be sent");
+                METRICS.dropped_events.inc();
+            }
+            self.sending.set(false);
+            if self.waiting.borrow().is_empty() {
+                self.waiting.borrow_mut().shrink_to(16);
+                self.changed.raise();
+            }
+        }
+    }
+}
+
+async fn deliver(api: &Api, mut event: Event) -> ApiResult<()> {
+    let mut failures = 0;
+    loop {
+        let Err(error) = api.put_event(&event).await else { return Ok(()) };
+        match error.fault {
+            Fault::AlreadyExists => return Ok(()),
+            // The event has expired, or was never stored.
+            Fault::NotFound if event.count > 1 => event.count = 1,
+            // Some drivers' roles allow no patch, so a repeat becomes an event of its own.
+            Fault::Forbidden if event.count > 1 => {
+                event.key.name += &format!("-{}", event.count);
+                event.count = 1;
+            }
+            Fault::Unavailable if failures < TRIES => {
+                sleep(backoff(DELAYS, failures)).await;
+                failures += 1;
+            }
+            _ => return Err(error),
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Turns what happened into events: repeats raise a count, and a noisy object is throttled.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::jiff::Timestamp;
+
+use crate::cluster::backend::Event;
+use crate::model::{Key, Reference};
+use crate::work::digest;
+
+const BURST: f64 = 25.0;
+const SECONDS_PER_FURTHER_EVENT: f64 = 300.0;
+/// From this many different messages on, they share one event.
+const DISTINCT_MESSAGES: usize = 10;
+const SECONDS_REMEMBERED: i64 = 600;
+const TOPICS_PER_GENERATION: usize = 2048;
+const LONGEST_MESSAGE: usize = 4096;
+
+pub struct Occurrence {
+    pub about: Reference,
+    pub is_warning: bool,
+    pub reason: &'static str,
+    pub message: String,
+    /// In place of the sidecar's own name.
+    pub component: Option<&'static str>,
+    pub at: Timestamp,
+}
+
+struct Series {
+    message: u64,
+    first: Timestamp,
+    count: u32,
+}
+
+/// All that is known of one object and reason.
+struct Topic {
+    tokens: f64,
+    last: Timestamp,
+    series: Vec<Series>,
+}
+
+/// Holds digests only, and forgets the topics that have been quiet for longest.
+#[derive(Default)]
+pub struct Correlator {
+    recent: BTreeMap<u64, Topic>,
+    older: BTreeMap<u64, Topic>,
+}
+
+impl Correlator {
+    /// `None` if the object has had its share of events.
+    pub fn correlate(&mut self, occurrence: Occurrence, component: &str) -> Option<Event> {
+        let Occurrence { about, is_warning, reason, mut message, at, .. } = occurrence;
+        message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
+        let topic = self.topic(digest((&about.uid, &about.name, reason, is_warning)), at);
+        let quiet = (at.as_second() - topic.last.as_second()).max(0);
+        topic.tokens = (topic.tokens + quiet as f64 / SECONDS_PER_FURTHER_EVENT).min(BURST);
+        topic.last = at;
+        if quiet > SECONDS_REMEMBERED && topic.series.len() == DISTINCT_MESSAGES {
+            topic.series.clear();
+        }
+
+        let digest = digest(&message);
+        let index = topic.series.iter().position(|series| series.message == digest).unwrap_or(topic.series.len());
+        let index = index.min(DISTINCT_MESSAGES - 1);
+        if index == topic.series.len() {
+            topic.series.reserve_exact(1);
+            topic.series.push(Series { message: digest, first: at, count: 0 });
+        }
+        if index == DISTINCT_MESSAGES - 1 {
+            message.insert_str(0, "(combined from similar events): ");
+        }
+        let series = topic.series.get_mut(index)?;
+        // A new cause is always told, and there are only so many before they are combined.
+        let is_news = series.count == 0;
+        series.count = series.count.saturating_add(1);
+        if topic.tokens < 1.0 && !is_news {
+            return None;
+        }
+        topic.tokens = (topic.tokens - 1.0).max(0.0);
+
+        let stem = about.name.get(..about.name.floor_char_boundary(200))?.trim_end_matches(['.', '-']);
+        let name = format!("{stem}.{:x}{:04x}", series.first.as_nanosecond(), series.message as u16);
+        let namespace = if about.namespace.is_empty() { "default" } else { &about.namespace };
+        let component = occurrence.component.unwrap_or(component).to_owned();
+        let (key, count, first) = (Key::new(namespace, name), series.count, series.first);
+        Some(Event { key, about, is_warning, reason, message, component, count, first, last: at })
+    }
+
+    fn topic(&mut self, key: u64, now: Timestamp) -> &mut Topic {
+        if self.recent.len() >= TOPICS_PER_GENERATION && !self.recent.contains_key(&key) {
+            self.older = std::mem::take(&mut self.recent);
+        }
+        let fresh = Topic { tokens: BURST, last: now, series: Vec::new() };
+        self.recent.entry(key).or_insert_with(|| self.older.remove(&key).unwrap_or(fresh))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn say(correlator: &mut Correlator, message: &str, second: i64) -> Option<Event> {
+        let about = Reference { name: "data".into(), uid: "1".into(), ..Reference::default() };
+        let at = Timestamp::from_second(second).unwrap();
+        let occurrence = Occurrence { about, is_warning: true, reason: "R", message: message.into(), component: None, at };
+        correlator.correlate(occurrence, "us")
+    }
+
+    #[test]
+    fn repeats_count_up_and_are_throttled_but_news_is_not() {
+        let mut correlator = Correlator::default();
+        let sent: Vec<Event> = (0..40).filter_map(|second| say(&mut correlator, "same", second)).collect();
+        assert_eq!((sent.len(), sent[24].count, &sent[24].key), (25, 25, &sent[0].key));
+        assert_eq!(say(&mut correlator, "other", 41).unwrap().count, 1);
+        assert_eq!(say(&mut correlator, "same", 400).unwrap().count, 41);
+    }
+
+    #[test]
+    fn many_different_messages_share_one_event() {
+        let mut correlator = Correlator::default();
+        let sent: Vec<Event> = (0..12).filter_map(|n| say(&mut correlator, &format!("try {n}"), n)).collect();
+        assert_eq!(sent[8].message, "try 8");
+        assert_eq!(sent[11].message, "(combined from similar events): try 11");
+        assert_eq!((sent[11].count, &sent[11].key), (3, &sent[9].key));
+    }
+}

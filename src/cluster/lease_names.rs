@@ -1,0 +1,78 @@
+//! The names of the Leases that belong to one driver, or to one driver on one node.
+
+use serde::{Deserialize, Serialize};
+
+use crate::plan::intent::stable_digest;
+
+/// Marks the Leases that only we use. Its value is `journal` or `status`.
+pub const ROLE_LABEL: &str = "csi-provisioner/role";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Owner {
+    pub driver: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+}
+
+impl Owner {
+    /// Without a node this is the Go sidecar's name, except that capitals, which no Lease can have, are lowered.
+    pub fn election(&self) -> String {
+        match self.node {
+            None => clean(&self.driver).to_ascii_lowercase(),
+            Some(_) => self.stem(),
+        }
+    }
+
+    pub fn page(&self, index: usize) -> String {
+        format!("{}-journal-{index}", self.stem())
+    }
+
+    pub fn status(&self) -> String {
+        format!("{}-status", self.stem())
+    }
+
+    /// Readable and always valid. The digest tells apart the names that cleaning or cutting made equal.
+    fn stem(&self) -> String {
+        let whole = format!("{}/{}", self.driver, self.node.as_deref().unwrap_or_default());
+        let readable: String = dashed(&whole).to_ascii_lowercase().chars().take(120).collect();
+        let digest: String = stable_digest(whole.as_bytes()).chars().take(8).collect();
+        format!("{}-{digest}", readable.trim_end_matches('-')).trim_start_matches('-').to_owned()
+    }
+}
+
+fn dashed(text: &str) -> String {
+    text.replace(|each: char| !each.is_ascii_alphanumeric(), "-")
+}
+
+/// How the Go sidecar makes a Lease name or an identity out of any text.
+pub fn clean(text: &str) -> String {
+    let dashed = dashed(text);
+    if dashed.ends_with('-') { dashed + "X" } else { dashed }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn owner(driver: &str, node: Option<&str>) -> Owner {
+        Owner { driver: driver.into(), node: node.map(Into::into) }
+    }
+
+    #[test]
+    fn the_election_is_shared_with_the_go_sidecar() {
+        assert_eq!(owner("ebs.csi.aws.com", None).election(), "ebs-csi-aws-com");
+        assert_eq!(owner("My.Driver.", None).election(), "my-driver-x");
+    }
+
+    #[test]
+    fn pages_have_valid_and_distinct_names() {
+        let long = "n".repeat(253);
+        let owners = [("a.b", None), ("a-b", None), ("A.b", None), ("a", Some("b")), ("é/", Some(&*long)), ("_", None)];
+        let names: std::collections::BTreeSet<_> = owners.map(|(driver, node)| owner(driver, node).page(0)).into();
+        assert_eq!(names.len(), owners.len());
+        for name in names {
+            assert!(name.len() <= 253 && !name.starts_with('-'), "{name}");
+            assert!(name.chars().all(|each| matches!(each, 'a'..='z' | '0'..='9' | '-')), "{name}");
+        }
+    }
+}

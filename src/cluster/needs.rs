@@ -1,0 +1,86 @@
+//! The rights that a configuration and a driver call for, and what the lack of each costs.
+
+use super::backend::Right;
+use super::lease_names::Owner;
+use crate::config::{Config, JournalMode};
+use crate::driver::Profile;
+use crate::model::Kind;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Need {
+    pub right: Right,
+    /// The feature that is lost without it. `None` if the sidecar cannot work without it.
+    pub feature: Option<&'static str>,
+}
+
+/// How many of the first needs decide whether and how a volume may be started.
+pub const NEEDS_BEFORE_WORK: usize = 2;
+
+pub fn owner(config: &Config, profile: &Profile) -> Owner {
+    Owner { driver: profile.name.clone(), node: config.node_name().map(Into::into) }
+}
+
+pub fn uses_topology(config: &Config, profile: &Profile) -> bool {
+    profile.topology && config.gates.topology
+}
+
+pub fn watches_nodes(config: &Config, profile: &Profile) -> bool {
+    config.node.is_none() && (uses_topology(config, profile) || config.capacity.is_some())
+}
+
+pub fn needs(config: &Config, profile: &Profile) -> Vec<Need> {
+    const REQUIRED: Option<&str> = None;
+    let mut needs = Vec::new();
+    let mut add = |kind, verbs: &[&'static str], feature, namespace: Option<&String>, name: Option<String>| {
+        for verb in verbs {
+            // RBAC cannot tie `create` to a name.
+            let name = name.clone().filter(|_| *verb != "create");
+            needs.push(Need { right: Right { kind, verb, namespace: namespace.cloned(), name }, feature });
+        }
+    };
+    let mut anywhere = |kind, verbs: &[&'static str], feature| add(kind, verbs, feature, None, None);
+    anywhere(Kind::Volume, &["create"], REQUIRED);
+    anywhere(Kind::Volume, &["patch"], Some("the finalizer that keeps a PV until its volume is deleted"));
+    anywhere(Kind::Volume, &["list", "watch", "delete"], REQUIRED);
+    anywhere(Kind::Claim, &["list", "watch"], REQUIRED);
+    anywhere(Kind::Class, &["list", "watch"], REQUIRED);
+    if watches_nodes(config, profile) {
+        let feature = (!uses_topology(config, profile)).then_some("capacity tracking");
+        anywhere(Kind::Node, &["list", "watch"], feature);
+        anywhere(Kind::CsiNode, &["list", "watch"], feature);
+    }
+    if profile.attaches {
+        anywhere(Kind::Attachment, &["list", "watch"], REQUIRED);
+    }
+    anywhere(Kind::Claim, &["update"], Some("rescheduling, clones, and taking Immediate claims on a node"));
+    anywhere(Kind::Event, &["create"], Some("events"));
+    if profile.snapshots {
+        anywhere(Kind::Snapshot, &["get"], Some("restoring snapshots"));
+        anywhere(Kind::SnapshotContent, &["get"], Some("restoring snapshots"));
+        anywhere(Kind::Snapshot, &["update"], Some("protecting a snapshot while it is restored"));
+        if config.snapshot_sweep_interval.is_some() {
+            anywhere(Kind::Snapshot, &["list"], Some("the sweep for left-over snapshot finalizers"));
+        }
+    }
+    if profile.modifies && config.gates.attributes_class {
+        anywhere(Kind::AttributesClass, &["get"], Some("claims with a VolumeAttributesClass"));
+    }
+    if config.gates.cross_namespace_sources {
+        anywhere(Kind::Grant, &["list"], Some("data sources in other namespaces"));
+    }
+
+    let (owner, leases) = (owner(config, profile), Some(&config.lease_namespace));
+    if config.election.is_some() {
+        add(Kind::Lease, &["get", "create", "update"], REQUIRED, leases, Some(owner.election()));
+        add(Kind::Lease, &["watch"], Some("a standby's watch on the Lease; it polls instead"), leases, Some(owner.election()));
+    }
+    if config.journal != JournalMode::Off {
+        let feature = (config.journal == JournalMode::Auto).then_some("the journal");
+        add(Kind::Lease, &["get", "create", "update"], feature, leases, Some(owner.page(0)));
+    }
+    if let Some(capacity) = &config.capacity {
+        let verbs = ["list", "watch", "create", "update", "delete"];
+        add(Kind::StorageCapacity, &verbs, Some("capacity tracking"), Some(&capacity.namespace), None);
+    }
+    needs
+}

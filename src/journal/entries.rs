@@ -1,0 +1,211 @@
+//! The intents that this process knows of, stored or not, and how a page's contents change them. Pure.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use tokio::time::Instant;
+
+use super::page::{Marks, Record, Segments};
+use crate::plan::intent::Intent;
+
+const LONGEST_PARKING_NOTE: usize = 200;
+
+/// Names one intent: its claim's UID and its own id.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket(Rc<str>, u32);
+
+impl Ticket {
+    pub fn of(record: &Record) -> Self {
+        Self(record.intent.claim_uid.as_str().into(), record.id)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Closing {
+    /// The volume has a PV, is deleted, or has been named in a warning.
+    Settled,
+    /// We made no volume. If another process turns out to have sent the request too, the intent stays open.
+    NothingMade,
+}
+
+#[derive(Debug)]
+pub enum Notice {
+    /// An intent that another process wrote, or also acted on, now needs our attention.
+    Adopted(Rc<Intent>),
+    Gone(Rc<Intent>),
+    /// The journal has come into use or gone out of it.
+    Availability,
+}
+
+pub struct Entry {
+    pub record: Record,
+    pub length: usize,
+    /// The page that holds it, or to which a write that holds it has been sent.
+    pub page: Option<usize>,
+    /// The marks as that page was last known to hold them.
+    pub stored: Option<Marks>,
+    /// Its request has left this process.
+    pub sent: bool,
+    /// No page has room for it.
+    pub homeless: bool,
+    /// With the time by which the page should be written.
+    pub closing: Option<(Closing, Instant)>,
+}
+
+impl Entry {
+    fn new(record: Record) -> Self {
+        Self { length: record.length(), record, page: None, stored: None, sent: false, homeless: false, closing: None }
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.closing.is_none()
+    }
+
+    pub fn is_unwritten(&self) -> bool {
+        self.is_open() && self.stored.as_ref() != Some(&self.record.marks)
+    }
+}
+
+/// How a page's contents came to be known.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sight {
+    /// Our own write, which also rules out that an earlier one of unknown outcome may still land.
+    Written,
+    Read,
+    /// Read, from a page that was deleted, restored or set back: what it lacks was not closed by anyone.
+    Replaced,
+}
+
+#[derive(Default)]
+pub struct Entries {
+    map: BTreeMap<Ticket, Entry>,
+    notices: Vec<Notice>,
+}
+
+impl Entries {
+    pub fn get(&self, ticket: &Ticket) -> Option<&Entry> {
+        self.map.get(ticket)
+    }
+
+    pub fn get_mut(&mut self, ticket: &Ticket) -> Option<&mut Entry> {
+        self.map.get_mut(ticket)
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &Entry> {
+        self.map.values()
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Entry> {
+        self.map.values_mut()
+    }
+
+    pub fn of_claim(&self, uid: &str) -> impl Iterator<Item = &Entry> {
+        let uid: Rc<str> = uid.into();
+        self.map.range(Ticket(uid.clone(), 0)..=Ticket(uid, u32::MAX)).map(|(_, entry)| entry)
+    }
+
+    pub fn notify(&mut self, notice: Notice) {
+        self.notices.push(notice);
+    }
+
+    pub fn take_notices(&mut self) -> Vec<Notice> {
+        std::mem::take(&mut self.notices)
+    }
+
+    pub fn open(&mut self, intent: Rc<Intent>, id: u32, now: i64) -> Ticket {
+        let segments = intent.placement.as_ref().map(|placement| {
+            let mut known = self.iter().filter_map(|entry| entry.record.segments.as_ref()).take(256);
+            let same = known.find(|segments| segments.terms == placement.requisite).cloned();
+            same.unwrap_or_else(|| Rc::new(Segments::new(placement.requisite.clone())))
+        });
+        let record = Record { id, opened: now, intent, marks: Marks::default(), segments };
+        let ticket = Ticket::of(&record);
+        self.map.insert(ticket.clone(), Entry::new(record));
+        ticket
+    }
+
+    /// Takes over an outcome that an earlier spell as leader could not store.
+    pub fn carry(&mut self, mut record: Record) {
+        (record.marks.suspect, record.marks.shared) = (true, true);
+        self.notices.push(Notice::Adopted(record.intent.clone()));
+        self.map.insert(Ticket::of(&record), Entry { sent: true, ..Entry::new(record) });
+    }
+
+    pub fn close(&mut self, ticket: &Ticket, closing: Closing, due: Instant) {
+        match self.map.get_mut(ticket) {
+            Some(entry) if closing == Closing::NothingMade && entry.record.marks.shared => {
+                self.notices.push(Notice::Adopted(entry.record.intent.clone()));
+            }
+            Some(entry) if entry.page.is_some() => entry.closing = Some((closing, due)),
+            _ => self.remove(ticket),
+        }
+    }
+
+    pub fn park(&mut self, ticket: &Ticket, cause: Option<&str>) {
+        if let Some(entry) = self.map.get_mut(ticket) {
+            let shortened = |cause: &str| cause.get(..cause.floor_char_boundary(LONGEST_PARKING_NOTE)).map(Into::into);
+            entry.record.marks.parked = cause.and_then(shortened);
+        }
+    }
+
+    fn remove(&mut self, ticket: &Ticket) {
+        self.notices.extend(self.map.remove(ticket).map(|entry| Notice::Gone(entry.record.intent)));
+    }
+
+    /// Frees the intents of a page that must not be written.
+    pub fn evict(&mut self, page: usize) {
+        self.iter_mut().filter(|entry| entry.page == Some(page) && entry.is_open()).for_each(|entry| entry.page = None);
+        self.merge(page, Vec::new(), Sight::Written, false);
+    }
+
+    pub fn suspect_page(&mut self, page: usize) {
+        for entry in self.iter_mut().filter(|entry| entry.page == Some(page) && entry.stored.is_some()) {
+            entry.record.marks.suspect = true;
+        }
+    }
+
+    /// Merges in what a page holds. `doubt_strangers` makes suspect the intents that are new to us.
+    pub fn merge(&mut self, page: usize, records: Vec<Record>, sight: Sight, doubt_strangers: bool) {
+        if sight == Sight::Replaced {
+            self.suspect_page(page);
+        }
+        let present: BTreeSet<Ticket> = records.iter().map(Ticket::of).collect();
+        let mut ended = Vec::new();
+        for (ticket, entry) in &mut self.map {
+            if entry.page != Some(page) || present.contains(ticket) {
+                continue;
+            }
+            let closed_by_another = entry.stored.take().is_some() && sight == Sight::Read;
+            if closed_by_another || !entry.is_open() && sight == Sight::Written {
+                ended.push(ticket.clone());
+            }
+        }
+        ended.iter().for_each(|ticket| self.remove(ticket));
+        records.into_iter().for_each(|record| self.merge_record(page, record, doubt_strangers));
+    }
+
+    fn merge_record(&mut self, page: usize, record: Record, doubt_stranger: bool) {
+        let (ticket, stored) = (Ticket::of(&record), record.marks.clone());
+        if !self.map.contains_key(&ticket) {
+            // The request that was first to be stored wins over one that has gone nowhere yet.
+            let unsent = self.of_claim(&record.intent.claim_uid).filter(|entry| !entry.sent && entry.stored.is_none());
+            let beaten: Vec<Ticket> = unsent.map(|entry| Ticket::of(&entry.record)).collect();
+            beaten.iter().for_each(|ticket| self.close(ticket, Closing::NothingMade, Instant::now()));
+            self.notices.push(Notice::Adopted(record.intent.clone()));
+        }
+        let entry = self.map.entry(ticket).or_insert_with(|| {
+            let marks = Marks { suspect: doubt_stranger, shared: true, ..stored.clone() };
+            Entry::new(Record { marks, ..record })
+        });
+        let marks = &mut entry.record.marks;
+        (marks.suspect, marks.shared) = (marks.suspect || stored.suspect, marks.shared || stored.shared);
+        // The reason for parking is only for show: two writers must not fight over it.
+        if entry.stored.as_ref().is_some_and(|before| before.parked == marks.parked) {
+            marks.parked.clone_from(&stored.parked);
+        }
+        if marks.shared && entry.closing.take_if(|(closing, _)| *closing == Closing::NothingMade).is_some() {
+            self.notices.push(Notice::Adopted(entry.record.intent.clone()));
+        }
+        (entry.page, entry.stored, entry.homeless) = (Some(page), Some(stored), false);
+    }
+}

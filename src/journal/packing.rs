@@ -1,0 +1,40 @@
+//! JSON as an annotation's value: as it is while short, so that kubectl shows it, and compressed beyond that.
+
+use std::io::{Read, Write};
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use flate2::Compression;
+use flate2::read::DeflateDecoder;
+use flate2::write::DeflateEncoder;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+const PREFIX: &str = "deflate:";
+const LONGEST_PLAIN: usize = 4096;
+/// Far above anything that we write. It bounds what a forged page can make us allocate.
+const LONGEST_UNPACKED: u64 = 16 << 20;
+
+pub fn pack(value: &impl Serialize) -> String {
+    let json = serde_json::to_string(value).unwrap_or_default();
+    if json.len() <= LONGEST_PLAIN {
+        return json;
+    }
+    let level = if json.len() > 1 << 16 { Compression::default() } else { Compression::fast() };
+    let mut encoder = DeflateEncoder::new(Vec::new(), level);
+    match encoder.write_all(json.as_bytes()).and_then(|()| encoder.finish()) {
+        Ok(bytes) => format!("{PREFIX}{}", STANDARD.encode(bytes)),
+        Err(_) => json,
+    }
+}
+
+pub fn unpack<T: DeserializeOwned>(text: &str) -> Result<T, String> {
+    let Some(encoded) = text.strip_prefix(PREFIX) else {
+        return serde_json::from_str(text).map_err(|error| error.to_string());
+    };
+    let compressed = STANDARD.decode(encoded).map_err(|error| error.to_string())?;
+    let mut json = Vec::new();
+    let mut decoder = DeflateDecoder::new(compressed.as_slice()).take(LONGEST_UNPACKED);
+    decoder.read_to_end(&mut json).map_err(|error| error.to_string())?;
+    serde_json::from_slice(&json).map_err(|error| error.to_string())
+}

@@ -1,0 +1,189 @@
+//! A page of the journal, and its form in a Lease's annotations. `docs/journal-format.md` describes it.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use serde::{Deserialize, Serialize};
+
+use super::packing::{pack, unpack};
+use crate::cluster::election::Epoch;
+use crate::cluster::lease_names::{Owner, ROLE_LABEL};
+use crate::model::{Lease, Map, is_default};
+use crate::plan::intent::{Intent, stable_digest};
+use crate::plan::topology::{Placement, Terms};
+
+const FORMAT: u32 = 1;
+const FORMAT_KEY: &str = "csi-provisioner/format";
+const HEADER_KEY: &str = "csi-provisioner/header";
+const INTENTS_KEY: &str = "csi-provisioner/intents";
+const SEGMENTS_PREFIX: &str = "csi-provisioner/segments.";
+
+pub const MOST_PAGES: usize = 64;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Page {
+    pub header: Header,
+    pub records: Vec<Record>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Header {
+    #[serde(flatten)]
+    pub owner: Owner,
+    /// The UID of the Lease that this was written to. A restored copy has another.
+    pub uid: String,
+    /// When a sidecar last vouched for the page, in Unix seconds.
+    pub tended: i64,
+    /// Counts the writes, so that a page that was set back in place shows it.
+    pub writes: u64,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub epoch: Option<Epoch>,
+    /// How many pages there are. Only the first page's number counts.
+    pub pages: usize,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Record {
+    /// Tells this intent from an earlier or later one for the same claim.
+    pub id: u32,
+    /// In Unix seconds.
+    pub opened: i64,
+    pub intent: Rc<Intent>,
+    pub marks: Marks,
+    pub segments: Option<Rc<Segments>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Marks {
+    /// The intent may have outlived its PV. Never cleared.
+    #[serde(skip_serializing_if = "is_default")]
+    pub suspect: bool,
+    /// A process other than its author may have sent the request. Never cleared.
+    #[serde(skip_serializing_if = "is_default")]
+    pub shared: bool,
+    /// Why it cannot be acted on.
+    #[serde(skip_serializing_if = "is_default")]
+    pub parked: Option<String>,
+}
+
+/// A list of topology segments, packed once for all the intents that share it.
+#[derive(Debug, PartialEq)]
+pub struct Segments {
+    pub terms: Terms,
+    pub digest: String,
+    pub packed: String,
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Unusable {
+    #[error("it is not a journal page of this driver")]
+    Foreign,
+    #[error("it has format {0}, and this release reads up to format {FORMAT}")]
+    Newer(u32),
+    #[error("it is corrupt: {0}")]
+    Corrupt(String),
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredRecord {
+    id: u32,
+    opened: i64,
+    #[serde(flatten)]
+    intent: Rc<Intent>,
+    #[serde(flatten)]
+    marks: Marks,
+    /// The digest of the requisite list, and the index at which the preferred list starts.
+    #[serde(default, skip_serializing_if = "is_default")]
+    segments: Option<(String, usize)>,
+}
+
+impl Segments {
+    pub fn new(terms: Terms) -> Self {
+        let packed = pack(&terms);
+        Self { terms, digest: stable_digest(packed.as_bytes()), packed }
+    }
+}
+
+impl Record {
+    fn stored(&self) -> StoredRecord {
+        let segments = self.segments.as_ref().zip(self.intent.placement.as_ref());
+        StoredRecord {
+            id: self.id,
+            opened: self.opened,
+            intent: self.intent.clone(),
+            marks: self.marks.clone(),
+            segments: segments.map(|(segments, placement)| (segments.digest.clone(), placement.first)),
+        }
+    }
+
+    /// Its length in a page before compression, less its segments.
+    pub fn length(&self) -> usize {
+        serde_json::to_vec(&self.stored()).map_or(0, |json| json.len())
+    }
+}
+
+impl Page {
+    /// The caller checks that `header.owner` is the one that it expects.
+    pub fn read(lease: &Lease) -> Result<Self, Unusable> {
+        let annotations = lease.metadata.annotations.as_ref().ok_or(Unusable::Foreign)?;
+        match annotations.get(FORMAT_KEY).ok_or(Unusable::Foreign)?.parse() {
+            Ok(FORMAT) => Self::read_annotations(annotations).map_err(Unusable::Corrupt),
+            Ok(format) if format > FORMAT => Err(Unusable::Newer(format)),
+            _ => Err(Unusable::Corrupt(format!("{FORMAT_KEY} is not a format number"))),
+        }
+    }
+
+    fn read_annotations(annotations: &Map) -> Result<Self, String> {
+        let header: Header = field(annotations, HEADER_KEY)?;
+        if header.pages > MOST_PAGES {
+            return Err(format!("it counts {} pages, and the limit is {MOST_PAGES}", header.pages));
+        }
+        let mut lists: BTreeMap<String, Rc<Segments>> = BTreeMap::new();
+        let mut records = Vec::new();
+        for mut stored in field::<Vec<StoredRecord>>(annotations, INTENTS_KEY)? {
+            let mut segments = None;
+            if let Some((digest, first)) = stored.segments {
+                let list = match lists.get(&digest) {
+                    Some(list) => list.clone(),
+                    None => Rc::new(read_segments(annotations, &digest)?),
+                };
+                if first >= list.terms.len() {
+                    return Err(format!("the intent for {} prefers a segment that is not listed", stored.intent.volume));
+                }
+                Rc::make_mut(&mut stored.intent).placement = Some(Placement { requisite: list.terms.clone(), first });
+                lists.insert(digest, list.clone());
+                segments = Some(list);
+            }
+            let StoredRecord { id, opened, intent, marks, .. } = stored;
+            records.push(Record { id, opened, intent, marks, segments });
+        }
+        Ok(Self { header, records })
+    }
+
+    /// Leaves all else on the Lease as it is.
+    pub fn write_to(&self, lease: &mut Lease) {
+        lease.metadata.managed_fields = None;
+        lease.metadata.labels.get_or_insert_default().insert(ROLE_LABEL.into(), "journal".into());
+        let annotations = lease.metadata.annotations.get_or_insert_default();
+        annotations.retain(|key, _| !key.starts_with(SEGMENTS_PREFIX));
+        annotations.insert(FORMAT_KEY.into(), FORMAT.to_string());
+        annotations.insert(HEADER_KEY.into(), pack(&self.header));
+        annotations.insert(INTENTS_KEY.into(), pack(&Vec::from_iter(self.records.iter().map(Record::stored))));
+        for segments in self.records.iter().filter_map(|record| record.segments.as_ref()) {
+            annotations.entry(format!("{SEGMENTS_PREFIX}{}", segments.digest)).or_insert_with(|| segments.packed.clone());
+        }
+    }
+}
+
+fn field<T: serde::de::DeserializeOwned>(annotations: &Map, key: &str) -> Result<T, String> {
+    let text = annotations.get(key).ok_or_else(|| format!("{key} is missing"))?;
+    unpack(text).map_err(|error| format!("{key}: {error}"))
+}
+
+fn read_segments(annotations: &Map, digest: &str) -> Result<Segments, String> {
+    let key = format!("{SEGMENTS_PREFIX}{digest}");
+    let terms = field(annotations, &key)?;
+    Ok(Segments { terms, digest: digest.into(), packed: annotations.get(&key).cloned().unwrap_or_default() })
+}

@@ -1,0 +1,216 @@
+//! The journal's one reader and writer. One write is in flight at a time, and it carries all that waits.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tracing::{info, warn};
+
+use super::custody::LONGEST_NEGLECT;
+use super::entries::Notice;
+use super::ledger::{Finding, Step};
+use super::{Availability, Journal};
+use crate::cluster::election::Epoch;
+use crate::cluster::{Api, ApiError, ApiResult, Fault};
+use crate::config::{JournalMode, RetryDelays};
+use crate::model::Lease;
+use crate::observe::health::{Concern, Health};
+use crate::observe::metrics::METRICS;
+use crate::work::backoff;
+
+const LOOK_PERIOD: Duration = Duration::from_secs(30);
+const PATIENCE: Duration = Duration::from_secs(30);
+const PROBE_WHEN_REFUSED: Duration = Duration::from_secs(10);
+const DELAYS: RetryDelays = RetryDelays { first: Duration::from_millis(50), longest: Duration::from_secs(3) };
+/// In `kube-system`, Lease writes share a priority level with the scheduler's own election.
+const BYTES_PER_SECOND: f64 = 256.0 * 1024.0;
+/// Under load, a short gap between writes makes each carry more. It costs a lone claim nothing.
+const GAP_PER_INTENT: Duration = Duration::from_micros(250);
+const LONGEST_GAP: Duration = Duration::from_millis(30);
+
+struct Scribe<'a> {
+    journal: &'a Journal,
+    api: &'a Api,
+    health: &'a Health,
+    mode: JournalMode,
+    /// Since when, and how many times.
+    failing: Option<(Instant, u32)>,
+    next_look: Instant,
+    /// The look that will be finished once every page is current.
+    looking: u64,
+    just_wrote: bool,
+    next_write: Instant,
+    /// When the bytes written so far will have been paid for.
+    paid_until: Instant,
+}
+
+impl Journal {
+    /// Returns only if a later leader has written a page, with that leader's epoch.
+    pub async fn keep(&self, api: &Api, health: &Health, mode: JournalMode) -> Epoch {
+        let now = Instant::now();
+        let mut scribe = Scribe {
+            journal: self,
+            api,
+            health,
+            mode,
+            failing: None,
+            next_look: now + LOOK_PERIOD,
+            looking: 0,
+            just_wrote: false,
+            next_write: now,
+            paid_until: now,
+        };
+        if mode == JournalMode::Off {
+            scribe.report();
+            return std::future::pending().await;
+        }
+        loop {
+            let began = Instant::now();
+            let outcome = scribe.step().await;
+            self.progress.raise();
+            match outcome {
+                Ok(Some(successor)) => return successor,
+                Ok(None) => {}
+                Err(error) => scribe.fail(&error, began).await,
+            }
+        }
+    }
+}
+
+impl Scribe<'_> {
+    fn wall(&self) -> i64 {
+        (self.journal.clock)().as_second()
+    }
+
+    async fn step(&mut self) -> ApiResult<Option<Epoch>> {
+        let (journal, now) = (self.journal, Instant::now());
+        let work = journal.work.raised();
+        let step = journal.ledger.borrow_mut().next(now, self.wall());
+        let (asked, _) = journal.looks.get();
+        if journal.ledger.borrow().is_current() {
+            journal.looks.set((asked, self.looking));
+            journal.progress.raise();
+            // Looks and writes take turns, so that neither starves.
+            let has_turn = self.just_wrote || !matches!(step, Step::Write(_));
+            if has_turn && (asked > self.looking || now >= self.next_look) {
+                (self.looking, self.next_look, self.just_wrote) = (asked, now + LOOK_PERIOD, false);
+                journal.ledger.borrow_mut().distrust(None);
+                return Ok(None);
+            }
+        }
+        match step {
+            Step::Read(index) => return self.read(index).await,
+            Step::Write(_) if now < self.next_write => sleep_until(self.next_write).await,
+            Step::Write(index) => self.write(index).await?,
+            Step::Blocked(cause) => {
+                self.set(Availability::Lost(cause));
+                self.next_look = self.next_look.min(now + PROBE_WHEN_REFUSED);
+                sleep_until(self.next_look).await;
+            }
+            Step::Rest(until) => {
+                self.succeed();
+                _ = timeout_at(until.map_or(self.next_look, |until| until.min(self.next_look)), work).await;
+            }
+        }
+        Ok(None)
+    }
+
+    async fn read(&mut self, index: usize) -> ApiResult<Option<Epoch>> {
+        let key = self.journal.ledger.borrow().key(index);
+        let lease = self.api.get::<Lease>(&key).await?;
+        let finding = self.journal.ledger.borrow_mut().read(index, lease, self.wall());
+        match finding {
+            Finding::Nothing => {}
+            Finding::Company => self.journal.company.set(Some(Instant::now())),
+            Finding::Unusable(cause) => warn!(lease = %key, %cause, "A journal page is unusable, and is left untouched"),
+            Finding::Successor(epoch) => return Ok(Some(epoch)),
+        }
+        Ok(None)
+    }
+
+    async fn write(&mut self, index: usize) -> ApiResult<()> {
+        let (lease, page) = self.journal.ledger.borrow_mut().draft(index, self.wall());
+        let bytes: usize = lease.metadata.annotations.iter().flatten().map(|(key, value)| key.len() + value.len()).sum();
+        let gap = (GAP_PER_INTENT * page.records.len().saturating_sub(2) as u32).min(LONGEST_GAP);
+        let now = Instant::now();
+        self.paid_until = self.paid_until.max(now) + Duration::from_secs_f64(bytes as f64 / BYTES_PER_SECOND);
+        // Up to a second's worth may be owed.
+        self.next_write = now + gap.max((self.paid_until - now).saturating_sub(Duration::from_secs(1)));
+        self.just_wrote = true;
+
+        let stored = self.api.put_lease(&lease).await;
+        // Whatever went wrong, only a read tells what the page now holds.
+        let stored = stored.inspect_err(|_| self.journal.ledger.borrow_mut().distrust(Some(index)))?;
+        self.journal.ledger.borrow_mut().written(index, stored, page);
+        if self.journal.ledger.borrow().is_loaded() {
+            self.succeed();
+        }
+        Ok(())
+    }
+
+    fn succeed(&mut self) {
+        self.failing = None;
+        self.set(Availability::InUse);
+    }
+
+    async fn fail(&mut self, error: &ApiError, began: Instant) {
+        let (since, earlier) = self.failing.unwrap_or((began, 0));
+        self.failing = Some((since, earlier.saturating_add(1)));
+        let lost_a_race = matches!(error.fault, Fault::Conflict | Fault::AlreadyExists);
+        if !lost_a_race {
+            self.journal.failures.set(self.journal.failures.get() + 1);
+            // Until the pages are read, anyone could be at work unnoticed.
+            self.journal.company.set(Some(Instant::now()));
+        }
+        // A deleted page also answers NotFound or Invalid, once; a missing namespace or a webhook does every time.
+        let is_refused = match error.fault {
+            Fault::Forbidden | Fault::NotServed => true,
+            Fault::NotFound | Fault::Invalid => earlier >= 2,
+            _ => false,
+        };
+        if is_refused || since.elapsed() > LONGEST_NEGLECT + PATIENCE {
+            self.set(Availability::Lost(error.to_string()));
+        } else if since.elapsed() >= PATIENCE && !self.journal.is_out_of_use() {
+            self.set(Availability::Failing(error.to_string()));
+        }
+        self.journal.progress.raise();
+        if is_refused {
+            sleep(PROBE_WHEN_REFUSED).await;
+        } else if !lost_a_race || earlier > 0 {
+            sleep(backoff(DELAYS, earlier).mul_f64(fastrand::f64())).await;
+        }
+    }
+
+    fn set(&mut self, availability: Availability) {
+        let before = self.journal.availability.replace(availability.clone());
+        if std::mem::discriminant(&before) != std::mem::discriminant(&availability) {
+            self.journal.ledger.borrow_mut().entries.notify(Notice::Availability);
+            match (before.outage(), availability.outage(), self.mode) {
+                (None, Some(cause), JournalMode::Required) => warn!(cause, "The journal is out of use, so new claims wait"),
+                (None, Some(cause), _) => {
+                    warn!(cause, "The journal is out of use; working from memory, so a restart can leak a volume");
+                }
+                (Some(_), None, _) => info!("The journal is in use again"),
+                _ => {}
+            }
+        }
+        self.report();
+        self.journal.progress.raise();
+    }
+
+    fn report(&self) {
+        let ledger = self.journal.ledger.borrow();
+        let is_full = ledger.entries.iter().any(|entry| entry.homeless);
+        let availability = self.journal.availability.borrow();
+        let outage = availability.outage().or(is_full.then_some("it is full"));
+        METRICS.journal_in_use.set(f64::from(u8::from(outage.is_none())));
+        let unusable = || {
+            let (index, cause) = ledger.unusable_pages().next()?;
+            Some(Concern::Note(format!("the Lease {} is left untouched: {cause}", ledger.key(index))))
+        };
+        let concern = outage.map(|cause| match self.mode {
+            JournalMode::Required => Concern::Fault(format!("out of use, so new claims wait: {cause}")),
+            _ => Concern::Note(format!("out of use, working from memory: {cause}")),
+        });
+        self.health.set("journal", concern.or_else(unusable));
+    }
+}

@@ -1,0 +1,47 @@
+//! The guard: a stale intent must never destroy data.
+//!
+//! The danger is an intent that outlived its PV. Repeating its request then returns a disk that someone has kept.
+
+use super::disk::Disk;
+use super::intent::Intent;
+use crate::model::Volume;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verdict {
+    /// The volume is the intent's alone, to save or delete as usual.
+    Proceed,
+    /// It may hold data, so it may be recorded but not deleted.
+    Keep,
+    /// This PV already stands for the volume, so nothing is left to do.
+    Tracked(String),
+    /// The PV of the intent's name stands for another claim or disk.
+    Clash(String),
+}
+
+/// `disks` are the spellings of the volume that the driver returned; `others` are all PVs with one of those or
+/// with the intent's name.
+pub fn judge(driver: &str, intent: &Intent, disks: &[Disk], others: &[Volume], suspect: bool) -> Verdict {
+    let is_same_disk = |volume: &&Volume| {
+        Disk::of_volume(driver, volume).is_some_and(|theirs| disks.iter().any(|ours| ours.may_be(&theirs)))
+    };
+    let namesake = others.iter().find(|volume| volume.metadata.name == intent.volume);
+    match (others.iter().find(is_same_disk), namesake) {
+        (Some(volume), _) => Verdict::Tracked(volume.metadata.name.clone()),
+        (None, Some(volume)) => {
+            let other = if volume.claim_uid() == Some(&intent.claim_uid) { "disk" } else { "claim" };
+            Verdict::Clash(format!("the PV {} exists, but for another {other}", intent.volume))
+        }
+        (None, None) if suspect => Verdict::Keep,
+        (None, None) => Verdict::Proceed,
+    }
+}
+
+/// The PV among `others` that still needs the disk of `doomed`, if there is one.
+pub fn still_used_by<'a>(driver: &str, doomed: &Volume, others: &'a [Volume]) -> Option<&'a Volume> {
+    let disk = Disk::of_volume(driver, doomed)?;
+    others.iter().find(|other| {
+        other.metadata.name != doomed.metadata.name
+            && !(other.is_released() && other.has_delete_policy())
+            && Disk::of_volume(driver, other).is_some_and(|theirs| disk.may_be(&theirs))
+    })
+}

@@ -1,0 +1,205 @@
+//! An intent: all that a claim decides about its volume, so that request and PV can be built without the claim.
+
+use prost::Message;
+use serde::{Deserialize, Serialize};
+
+use super::secrets::SecretRefs;
+use super::source::Source;
+use super::topology::Placement;
+use super::{parameters, quantity};
+use crate::config::{Config, Naming};
+use crate::driver::csi::volume_capability::access_mode::Mode;
+use crate::driver::csi::volume_capability::{AccessMode, AccessType, BlockVolume, MountVolume};
+use crate::driver::csi::volume_content_source::{SnapshotSource, Type, VolumeSource};
+use crate::driver::{Profile, csi};
+use crate::model::{Claim, Class, Key, Map, Reference, is_default};
+
+/// The journal stores this, so a field's name and meaning are part of the page format.
+/// It holds no secret value and no class parameter.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Intent {
+    pub volume: String,
+    pub claim: Key,
+    pub claim_uid: String,
+    pub class: String,
+    pub bytes: i64,
+    pub access_modes: Vec<String>,
+    pub reclaim_policy: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub block: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub fs_type: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mount_options: Vec<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub read_only: bool,
+    /// The driver had SINGLE_NODE_MULTI_WRITER.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub multi_writer: bool,
+    /// `--extra-create-metadata` was on.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub extra_metadata: bool,
+    /// The class names an in-tree plugin.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub in_tree: bool,
+    /// Topology was on, so the PV gets a node affinity.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub topology: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub content: Option<Content>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub attributes_class: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub secrets: SecretRefs,
+    /// A page stores each list of segments once, apart from the intents.
+    #[serde(skip)]
+    pub placement: Option<Placement>,
+    /// Of the whole request, less its secrets.
+    pub digest: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Content {
+    pub source: Source,
+    pub handle: String,
+}
+
+/// The parts of a request that come from classes, and are read again after a restart.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Parameters {
+    pub fixed: Map,
+    pub mutable: Map,
+}
+
+pub fn volume_name(naming: &Naming, claim_uid: &str) -> String {
+    match naming.uid_length {
+        None => format!("{}-{claim_uid}", naming.prefix),
+        Some(length) => {
+            let start: String = claim_uid.chars().filter(|each| *each != '-').take(length).collect();
+            format!("{}-{start}", naming.prefix)
+        }
+    }
+}
+
+/// The same in every release: 64 bits of SHA-256, in hex.
+pub fn stable_digest(bytes: &[u8]) -> String {
+    let hash = ring::digest::digest(&ring::digest::SHA256, bytes);
+    format!("{:016x}", hash.as_ref().first_chunk().copied().map_or(0, u64::from_be_bytes))
+}
+
+pub fn claim_reference(claim: &Key, uid: &str, version: &str) -> Reference {
+    Reference {
+        kind: "PersistentVolumeClaim".into(),
+        api_version: "v1".into(),
+        namespace: claim.namespace.clone(),
+        name: claim.name.clone(),
+        uid: uid.into(),
+        resource_version: version.into(),
+    }
+}
+
+fn access_mode(mode: &str, multi_writer: bool) -> Option<Mode> {
+    Some(match mode {
+        "ReadWriteOnce" if multi_writer => Mode::SingleNodeMultiWriter,
+        "ReadWriteOncePod" if multi_writer => Mode::SingleNodeSingleWriter,
+        "ReadWriteOnce" | "ReadWriteOncePod" => Mode::SingleNodeWriter,
+        "ReadOnlyMany" => Mode::MultiNodeReaderOnly,
+        "ReadWriteMany" => Mode::MultiNodeMultiWriter,
+        _ => return None,
+    })
+}
+
+impl Intent {
+    /// What claim and class decide by themselves. Content, placement, secrets and digest are still to be filled in.
+    /// An in-tree class has already been translated.
+    pub fn draft(config: &Config, profile: &Profile, claim: &Claim, class: &Class) -> Result<Self, String> {
+        let spec = &claim.spec;
+        if !profile.provisions {
+            return Err("CSI driver does not support dynamic provisioning: it must report the capabilities \
+                        CONTROLLER_SERVICE and CREATE_DELETE_VOLUME"
+                .into());
+        }
+        if claim.attributes_class().is_some() && config.gates.attributes_class && !profile.modifies {
+            return Err("CSI driver does not support VolumeAttributesClass: it does not report MODIFY_VOLUME".into());
+        }
+        if spec.selector.is_some() {
+            return Err("claim Selector is not supported: create the claim again without spec.selector".into());
+        }
+        let fs_type = parameters::fstype(&class.parameters, &config.default_fstype)?;
+        if spec.access_modes.iter().any(|mode| access_mode(mode, false).is_none()) {
+            return Err(format!("unsupported AccessMode combination: {:?}", spec.access_modes));
+        }
+        let bytes = claim.requested_storage().map_or(Ok(0), quantity::parse);
+        Ok(Self {
+            volume: volume_name(&config.naming, &claim.metadata.uid),
+            claim: claim.metadata.key(),
+            claim_uid: claim.metadata.uid.clone(),
+            class: class.metadata.name.clone(),
+            bytes: bytes.map_err(|error| format!("the claim's storage request is unusable: {error}"))?,
+            access_modes: spec.access_modes.clone(),
+            reclaim_policy: class.reclaim_policy.clone().unwrap_or_else(|| "Delete".into()),
+            block: claim.is_block(),
+            fs_type: if claim.is_block() { String::new() } else { fs_type },
+            mount_options: class.mount_options.clone(),
+            read_only: config.controller_publish_readonly && spec.access_modes == ["ReadOnlyMany"],
+            multi_writer: profile.single_node_multi_writer,
+            extra_metadata: config.extra_create_metadata,
+            in_tree: class.provisioner != profile.name,
+            topology: profile.topology && config.gates.topology,
+            node: claim.selected_node().map(Into::into),
+            attributes_class: claim.attributes_class().filter(|_| config.gates.attributes_class).map(Into::into),
+            ..Self::default()
+        })
+    }
+
+    pub fn source(&self) -> Option<&Source> {
+        self.content.as_ref().map(|content| &content.source)
+    }
+
+    /// Without secrets, which the driver's session adds.
+    pub fn request(&self, parameters: &Parameters) -> csi::CreateVolumeRequest {
+        let mut fixed = parameters.fixed.clone();
+        if self.extra_metadata {
+            let metadata = [("pvc/name", &self.claim.name), ("pvc/namespace", &self.claim.namespace), ("pv/name", &self.volume)];
+            fixed.extend(metadata.map(|(key, value)| (format!("csi.storage.k8s.io/{key}"), value.clone())));
+        }
+        csi::CreateVolumeRequest {
+            name: self.volume.clone(),
+            capacity_range: Some(csi::CapacityRange { required_bytes: self.bytes, limit_bytes: 0 }),
+            volume_capabilities: self.access_modes.iter().map(|mode| self.capability(mode)).collect(),
+            parameters: fixed,
+            secrets: Map::new(),
+            volume_content_source: self.content.as_ref().map(Content::to_csi),
+            accessibility_requirements: self.placement.as_ref().map(Placement::to_csi),
+            mutable_parameters: parameters.mutable.clone(),
+        }
+    }
+
+    pub fn request_digest(&self, parameters: &Parameters) -> String {
+        stable_digest(&self.request(parameters).encode_to_vec())
+    }
+
+    fn capability(&self, mode: &str) -> csi::VolumeCapability {
+        let access_type = if self.block {
+            AccessType::Block(BlockVolume {})
+        } else {
+            let (fs_type, mount_flags) = (self.fs_type.clone(), self.mount_options.clone());
+            AccessType::Mount(MountVolume { fs_type, mount_flags, ..MountVolume::default() })
+        };
+        let mode = access_mode(mode, self.multi_writer).unwrap_or(Mode::Unknown).into();
+        csi::VolumeCapability { access_type: Some(access_type), access_mode: Some(AccessMode { mode }) }
+    }
+}
+
+impl Content {
+    fn to_csi(&self) -> csi::VolumeContentSource {
+        let source = match self.source {
+            Source::Snapshot(_) => Type::Snapshot(SnapshotSource { snapshot_id: self.handle.clone() }),
+            Source::Claim(_) => Type::Volume(VolumeSource { volume_id: self.handle.clone() }),
+        };
+        csi::VolumeContentSource { r#type: Some(source) }
+    }
+}

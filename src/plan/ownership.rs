@@ -1,0 +1,125 @@
+//! Which claims and PVs are this sidecar's, and what each of those PVs needs.
+
+use super::affinity;
+use super::in_tree::Plugin;
+use super::intent::Intent;
+use super::volume::Maker;
+use crate::model::{Claim, Map, Requirement, SelectorTerm, Volume, names};
+
+#[derive(Clone, Debug)]
+pub struct Ownership {
+    pub driver: String,
+    pub plugin: Option<Plugin>,
+    /// In node deployment.
+    pub node: Option<String>,
+    pub local_segment: Option<Map>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Chore {
+    AddFinalizer,
+    RemoveFinalizer,
+    Delete,
+    /// The PV is being deleted, but no claim will ever release it, so our finalizer holds it for good.
+    Explain,
+}
+
+impl Ownership {
+    pub fn new(driver: &str, node: Option<&str>, local_segment: Option<&Map>) -> Self {
+        let (node, local_segment) = (node.map(Into::into), local_segment.cloned());
+        Self { driver: driver.into(), plugin: Plugin::for_driver(driver), node, local_segment }
+    }
+
+    pub fn maker<'a>(&'a self, identity: &'a str) -> Maker<'a> {
+        Maker { driver: &self.driver, identity }
+    }
+
+    /// The driver's own name, or that of the in-tree plugin that it replaces.
+    pub fn answers_to(&self, provisioner: &str) -> bool {
+        provisioner == self.driver || self.plugin.is_some_and(|plugin| plugin.in_tree_name() == provisioner)
+    }
+
+    /// The claim awaits a volume from this driver, and is not another node's.
+    pub fn wants(&self, claim: &Claim) -> bool {
+        let migrated = || claim.metadata.annotation(names::MIGRATED_TO) == Some(&self.driver);
+        claim.is_unbound()
+            && claim.provisioner().is_some_and(|name| name == self.driver || self.answers_to(name) && migrated())
+            && self.node.as_deref().zip(assigned_node(claim)).is_none_or(|(ours, assigned)| ours == assigned)
+    }
+
+    pub fn owns(&self, volume: &Volume) -> bool {
+        let names_us = |key| volume.metadata.annotation(key).is_some_and(|name| self.answers_to(name));
+        match (volume.metadata.annotation(names::PROVISIONED_BY), &volume.spec.source.csi) {
+            (Some(provisioner), _) => self.answers_to(provisioner) || names_us(names::MIGRATED_TO),
+            (None, Some(csi)) => csi.driver == self.driver,
+            (None, None) => names_us(names::MIGRATED_TO),
+        }
+    }
+
+    pub fn chore(&self, volume: &Volume) -> Option<Chore> {
+        if !self.owns(volume) {
+            return None;
+        }
+        let (protected, deleting) = (volume.metadata.has_finalizer(names::VOLUME_FINALIZER), volume.metadata.is_deleting());
+        if !volume.has_delete_policy() {
+            let ours_to_do = deleting || !self.made_by_another_node(volume);
+            return (protected && ours_to_do).then_some(Chore::RemoveFinalizer);
+        }
+        match volume.status.phase.as_str() {
+            "Bound" if !protected && !deleting && !self.made_by_another_node(volume) => Some(Chore::AddFinalizer),
+            "Released" if (protected || !deleting) && self.reaches(volume) != Ok(false) => Some(Chore::Delete),
+            "Available" | "Failed" if protected && deleting && !self.made_by_another_node(volume) => Some(Chore::Explain),
+            _ => None,
+        }
+    }
+
+    /// Only that node's journal can tell whether the volume's intent is closed.
+    pub fn made_by_another_node(&self, volume: &Volume) -> bool {
+        let maker = || {
+            let identity = volume.spec.source.csi.as_ref()?.volume_attributes.get(names::PROVISIONER_IDENTITY)?;
+            identity.splitn(3, '-').nth(2)?.strip_prefix(&self.driver)?.strip_prefix('-')
+        };
+        self.node.as_deref().is_some_and(|ours| maker().is_some_and(|node| node != ours))
+    }
+
+    /// Whether the volume is within this instance's reach. Without node deployment, all are.
+    pub fn reaches(&self, volume: &Volume) -> Result<bool, String> {
+        match &self.local_segment {
+            Some(segment) => self.affinity(volume).map_or(Ok(true), |terms| affinity::reaches(&terms, segment)),
+            None => Ok(true),
+        }
+    }
+
+    /// Whether this PV is plainly what the intent's request made. If not, only the driver can tell.
+    pub fn fulfils(&self, volume: &Volume, intent: &Intent) -> bool {
+        let wished = intent.placement.as_ref().and_then(|placement| placement.preferred());
+        let is_there = wished.zip(self.affinity(volume)).is_none_or(|(wished, terms)| {
+            let admits = |rule: &Requirement| wished.iter().all(|(key, value)| *key != rule.key || rule.values.contains(value));
+            terms.iter().any(|term| term.match_expressions.iter().all(admits))
+        });
+        is_there && volume.claim_uid() == Some(&intent.claim_uid)
+    }
+
+    /// In the driver's own topology keys.
+    fn affinity(&self, volume: &Volume) -> Option<Vec<SelectorTerm>> {
+        match self.plugin.filter(|_| volume.spec.source.csi.is_none()) {
+            Some(plugin) => plugin.csi_affinity(volume),
+            None => volume.affinity_terms().map(<[_]>::to_vec),
+        }
+    }
+
+    /// The id by which the driver knows the volume.
+    pub fn volume_id(&self, volume: &Volume) -> Result<String, String> {
+        match (&volume.spec.source.csi, self.plugin) {
+            (Some(csi), _) if csi.driver == self.driver => Ok(csi.volume_handle.clone()),
+            (Some(csi), _) => Err(format!("invalid CSI PV: its driver is {:?}, not {:?}", csi.driver, self.driver)),
+            (None, Some(plugin)) if Plugin::of_source(&volume.spec.source).is_some() => plugin.volume_id(volume),
+            (None, _) => Err("invalid CSI PV: it has no source that this driver serves".into()),
+        }
+    }
+}
+
+/// The node that a claim is given to in node deployment, where the alpha annotation does not count.
+pub fn assigned_node(claim: &Claim) -> Option<&str> {
+    claim.metadata.annotation(names::SELECTED_NODE).filter(|node| !node.is_empty())
+}

@@ -1,0 +1,141 @@
+//! The claims that await a volume from us, and the pending claims of any driver that read a data source.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use tokio::time::Instant;
+
+use super::table::Table;
+use crate::model::{Claim, names};
+use crate::plan::ownership::Ownership;
+use crate::plan::source::{self, Source};
+
+/// Why a claim has no PV yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Waiting {
+    /// For a worker, or for the first attempt to end.
+    Queued,
+    /// Its PV is saved, or it is a populator's or another provisioner's to serve.
+    Elsewhere,
+    Class,
+    Invalid,
+    Source,
+    Topology,
+    Secret,
+    Capacity,
+    Driver,
+    DriverError,
+    Rights,
+    Api,
+    Journal,
+    Parked,
+}
+
+impl Waiting {
+    /// The metrics' label values.
+    pub const LABELS: [(Self, &str); 13] = [
+        (Self::Queued, "queued"),
+        (Self::Class, "class"),
+        (Self::Invalid, "invalid"),
+        (Self::Source, "source"),
+        (Self::Topology, "topology"),
+        (Self::Secret, "secret"),
+        (Self::Capacity, "capacity"),
+        (Self::Driver, "driver_down"),
+        (Self::DriverError, "driver_error"),
+        (Self::Rights, "rights"),
+        (Self::Api, "api"),
+        (Self::Journal, "journal"),
+        (Self::Parked, "parked"),
+    ];
+}
+
+pub struct Row {
+    pub claim: Rc<Claim>,
+    /// `None` if the claim is not ours to serve.
+    pub waiting: Option<Waiting>,
+    pub since: Instant,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct ClaimChange {
+    /// Something that decides our work has changed. Other edits must not defeat the backoff.
+    pub needs_attempt: bool,
+    pub annotations_changed: bool,
+    /// The claim no longer reads this source. True if it was ours to serve.
+    pub released: Option<(Source, bool)>,
+}
+
+#[derive(Default)]
+pub struct Claims {
+    rows: Table<Row>,
+    readers: BTreeMap<Source, BTreeSet<Rc<str>>>,
+}
+
+fn source_in_use(claim: &Claim) -> Option<Source> {
+    claim.is_pending().then(|| source::used_by(claim)).flatten()
+}
+
+fn decides_alike(old: &Claim, new: &Claim) -> bool {
+    let marks = [names::SELECTED_NODE, names::ALPHA_SELECTED_NODE, names::BETA_STORAGE_CLASS];
+    old.spec == new.spec && marks.iter().all(|key| old.metadata.annotation(key) == new.metadata.annotation(key))
+}
+
+impl Claims {
+    pub fn begin_list(&mut self) {
+        self.rows.begin_list();
+    }
+
+    pub fn vanished(&self) -> Vec<Rc<str>> {
+        self.rows.vanished()
+    }
+
+    /// `None` if the claim is gone.
+    pub fn set(&mut self, uid: &str, claim: Option<Claim>, ownership: &Ownership, now: Instant) -> ClaimChange {
+        let is_wanted = claim.as_ref().is_some_and(|claim| ownership.wants(claim));
+        let source = claim.as_ref().and_then(source_in_use);
+        let new = claim.filter(|_| is_wanted || source.is_some()).map(|mut claim| {
+            claim.metadata.labels.clear();
+            claim.metadata.annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
+            Rc::new(claim)
+        });
+        let before = self.rows.get(uid).and_then(|old| old.waiting.zip(Some(old.since)));
+        let (waiting, since) = before.unwrap_or((Waiting::Queued, now));
+        let old = self.rows.set(uid, new.clone().map(|claim| Row { claim, waiting: is_wanted.then_some(waiting), since }));
+
+        let mut change = ClaimChange { needs_attempt: is_wanted != before.is_some(), ..ClaimChange::default() };
+        if let (Some(old), Some(new), true) = (&old, &new, is_wanted) {
+            change.needs_attempt |= !decides_alike(&old.claim, new);
+            change.annotations_changed = old.claim.metadata.annotations != new.metadata.annotations;
+        }
+        match (old.and_then(|old| source_in_use(&old.claim).zip(Some(old.claim))), source) {
+            (_, Some(source)) => _ = self.readers.entry(source).or_default().insert(uid.into()),
+            (Some((source, claim)), None) => {
+                if self.readers.get_mut(&source).is_some_and(|readers| readers.remove(uid) && readers.is_empty()) {
+                    self.readers.remove(&source);
+                }
+                change.released = Some((source, claim.provisioner().is_some_and(|name| ownership.answers_to(name))));
+            }
+            (None, None) => {}
+        }
+        change
+    }
+
+    pub fn wanted(&self, uid: &str) -> Option<&Row> {
+        self.rows.get(uid).filter(|row| row.waiting.is_some())
+    }
+
+    pub fn set_waiting(&mut self, uid: &str, waiting: Waiting) {
+        if let Some(old) = self.rows.get_mut(uid).and_then(|row| row.waiting.as_mut()) {
+            *old = waiting;
+        }
+    }
+
+    pub fn readers(&self, source: &Source) -> impl Iterator<Item = &Row> {
+        self.readers.get(source).into_iter().flatten().filter_map(|uid| self.rows.get(uid))
+    }
+
+    pub fn rows(&self) -> impl Iterator<Item = &Row> {
+        self.rows.iter().map(|(_, row)| row)
+    }
+}

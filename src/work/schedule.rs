@@ -1,0 +1,233 @@
+//! Which key runs next, and when. Pure: the time comes in as an argument.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::delay::backoff;
+use crate::config::RetryDelays;
+
+/// First tries go ahead, but every so many turns is a retry's, so that a stream of new work starves nothing.
+const RETRY_TURN: u64 = 8;
+
+/// What an attempt asks for when it ends.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Next {
+    Done,
+    Retry,
+    /// Like `Retry`, for a cause whose end no watch will report.
+    Poll,
+    /// Not a failure: the backoff stays as it is.
+    After(Duration),
+}
+
+impl Next {
+    /// For work that waits for a wake-up. The timer is only a safety net.
+    pub const IDLE: Self = Self::After(Duration::from_mins(15));
+    const LONGEST_POLL: Duration = Duration::from_secs(14);
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Ready { since: Instant },
+    Running { since: Instant, woken: bool },
+    Asleep { until: Instant },
+}
+
+struct Entry<T> {
+    state: State,
+    failures: u32,
+    topics: Vec<T>,
+}
+
+pub struct Schedule<K, T> {
+    delays: RetryDelays,
+    entries: BTreeMap<K, Entry<T>>,
+    first_tries: VecDeque<K>,
+    retries: VecDeque<K>,
+    timers: BTreeSet<(Instant, K)>,
+    listeners: BTreeMap<T, BTreeSet<K>>,
+    turn: u64,
+    /// How many times a key has become ready.
+    pub additions: u64,
+}
+
+impl<K: Ord + Clone, T: Ord + Clone> Schedule<K, T> {
+    pub fn new(delays: RetryDelays) -> Self {
+        Self {
+            delays,
+            entries: BTreeMap::new(),
+            first_tries: VecDeque::new(),
+            retries: VecDeque::new(),
+            timers: BTreeSet::new(),
+            listeners: BTreeMap::new(),
+            turn: 0,
+            additions: 0,
+        }
+    }
+
+    /// Makes the key ready, whatever its backoff. One that is running runs again afterwards.
+    pub fn wake(&mut self, key: K, now: Instant) {
+        let ready = State::Ready { since: now };
+        let failures = match self.entries.get_mut(&key) {
+            None => {
+                self.entries.insert(key.clone(), Entry { state: ready, failures: 0, topics: Vec::new() });
+                0
+            }
+            Some(entry) => match &mut entry.state {
+                State::Ready { .. } => return,
+                State::Running { woken, .. } => return *woken = true,
+                State::Asleep { until } => {
+                    self.timers.remove(&(*until, key.clone()));
+                    entry.state = ready;
+                    entry.failures
+                }
+            },
+        };
+        self.additions += 1;
+        if failures == 0 { &mut self.first_tries } else { &mut self.retries }.push_back(key);
+    }
+
+    /// Lasts until the key's next attempt begins.
+    pub fn listen(&mut self, key: &K, topic: T) {
+        if let Some(entry) = self.entries.get_mut(key)
+            && self.listeners.entry(topic.clone()).or_default().insert(key.clone())
+        {
+            entry.topics.push(topic);
+        }
+    }
+
+    pub fn announce(&mut self, topic: &T, now: Instant) {
+        for key in self.listeners.remove(topic).unwrap_or_default() {
+            self.wake(key, now);
+        }
+    }
+
+    pub fn wake_due(&mut self, now: Instant) {
+        while let Some((_, key)) = self.timers.first().filter(|(due, _)| *due <= now).cloned() {
+            self.timers.pop_first();
+            self.wake(key, now);
+        }
+    }
+
+    /// The key to run, and how long it was ready.
+    pub fn start(&mut self, now: Instant) -> Option<(K, Duration)> {
+        let (ahead, behind) = match (self.turn + 1) % RETRY_TURN {
+            0 => (&mut self.retries, &mut self.first_tries),
+            _ => (&mut self.first_tries, &mut self.retries),
+        };
+        let key = ahead.pop_front().or_else(|| behind.pop_front())?;
+        self.turn += 1;
+        self.stop_listening(&key);
+        let state = &mut self.entries.get_mut(&key)?.state;
+        let State::Ready { since } = std::mem::replace(state, State::Running { since: now, woken: false }) else {
+            return None;
+        };
+        Some((key, now - since))
+    }
+
+    pub fn finish(&mut self, key: K, next: Next, now: Instant) {
+        let Some(entry) = self.entries.get_mut(&key) else { return };
+        let woken = matches!(entry.state, State::Running { woken: true, .. });
+        let delay = match next {
+            Next::Done => None,
+            Next::After(delay) => Some(delay),
+            Next::Retry | Next::Poll => {
+                let delay = backoff(self.delays, entry.failures);
+                entry.failures = entry.failures.saturating_add(1);
+                Some(if next == Next::Poll { delay.min(Next::LONGEST_POLL) } else { delay })
+            }
+        };
+        if let Some(delay) = delay {
+            entry.state = State::Asleep { until: now + delay };
+            self.timers.insert((now + delay, key.clone()));
+        } else {
+            self.stop_listening(&key);
+            self.entries.remove(&key);
+        }
+        if woken {
+            self.wake(key, now);
+        }
+    }
+
+    fn stop_listening(&mut self, key: &K) {
+        let Some(entry) = self.entries.get_mut(key) else { return };
+        for topic in std::mem::take(&mut entry.topics) {
+            if self.listeners.get_mut(&topic).is_some_and(|keys| keys.remove(key) && keys.is_empty()) {
+                self.listeners.remove(&topic);
+            }
+        }
+    }
+
+    pub fn next_timer(&self) -> Option<Instant> {
+        self.timers.first().map(|(due, _)| *due)
+    }
+
+    pub fn depth(&self) -> usize {
+        self.first_tries.len() + self.retries.len()
+    }
+
+    pub fn is_running(&self, key: &K) -> bool {
+        self.entries.get(key).is_some_and(|entry| matches!(entry.state, State::Running { .. }))
+    }
+
+    pub fn running_since(&self) -> impl Iterator<Item = Instant> {
+        self.entries.values().filter_map(|entry| match entry.state {
+            State::Running { since, .. } => Some(since),
+            _ => None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn schedule() -> (Schedule<u32, &'static str>, Instant) {
+        let minutes = Duration::from_mins;
+        (Schedule::new(RetryDelays { first: minutes(2), longest: minutes(5) }), Instant::now())
+    }
+
+    fn start(schedule: &mut Schedule<u32, &'static str>, now: Instant) -> Option<u32> {
+        schedule.start(now).map(|(key, _)| key)
+    }
+
+    #[test]
+    fn a_key_never_runs_twice_at_once_and_loses_no_wake_up() {
+        let (mut schedule, now) = schedule();
+        schedule.wake(1, now);
+        assert_eq!(start(&mut schedule, now), Some(1));
+        schedule.listen(&1, "class");
+        schedule.announce(&"class", now);
+        assert_eq!(start(&mut schedule, now), None);
+        schedule.finish(1, Next::Retry, now);
+        assert_eq!(start(&mut schedule, now), Some(1));
+    }
+
+    #[test]
+    fn a_topic_wakes_only_those_that_listen() {
+        let (mut schedule, now) = schedule();
+        for (key, topic) in [(1, "class"), (2, "node")] {
+            schedule.wake(key, now);
+            start(&mut schedule, now);
+            schedule.listen(&key, topic);
+            schedule.finish(key, Next::Retry, now);
+        }
+        schedule.announce(&"node", now);
+        assert_eq!([start(&mut schedule, now), start(&mut schedule, now)], [Some(2), None]);
+    }
+
+    #[test]
+    fn first_tries_go_ahead_without_starving_retries() {
+        let (mut schedule, now) = schedule();
+        schedule.wake(0, now);
+        start(&mut schedule, now);
+        schedule.finish(0, Next::Poll, now);
+        let later = now + Duration::from_secs(15);
+        schedule.wake_due(later);
+        (1..100).for_each(|key| schedule.wake(key, later));
+        let order: Vec<_> = (0..8).filter_map(|_| start(&mut schedule, later)).collect();
+        assert_eq!(order, [1, 2, 3, 4, 5, 6, 0, 7]);
+    }
+}
