@@ -131,6 +131,19 @@ pub struct NodeDeployment {
     pub max_delay: Duration,
 }
 
+impl Naming {
+    /// The name of a claim's volume, and of its PV.
+    pub fn volume(&self, claim_uid: &str) -> String {
+        match self.uid_length {
+            None => format!("{}-{claim_uid}", self.prefix),
+            Some(length) => {
+                let start: String = claim_uid.chars().filter(|each| *each != '-').take(length).collect();
+                format!("{}-{start}", self.prefix)
+            }
+        }
+    }
+}
+
 impl Config {
     pub fn node_name(&self) -> Option<&str> {
         self.node.as_ref().map(|node| node.name.as_str())

@@ -1,12 +1,45 @@
 //! A drop-in replacement for the Kubernetes CSI external-provisioner sidecar.
+//!
+//! `docs/architecture.md` has the map. Modules depend on each other in one direction only.
 
 mod causes;
 mod cli;
 mod cluster;
 mod config;
 mod driver;
+mod journal;
 mod model;
 mod observe;
 mod plan;
+mod provision;
+mod reclaim;
+mod release;
+mod safeguard;
+mod sidecar;
+mod tenure;
+mod view;
+mod work;
 
-fn main() {}
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let args: Vec<String> =
+        std::env::args_os().skip(1).map(|arg| arg.to_string_lossy().into_owned()).collect();
+    let env = |name: &str| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned());
+    match cli::parse(&args, &env) {
+        Ok(config) => block_on(sidecar::process::run(config)),
+        Err(exit) => exit.report(),
+    }
+}
+
+fn block_on(main: impl Future<Output = ExitCode>) -> ExitCode {
+    match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+        Ok(runtime) => {
+            let code = runtime.block_on(main);
+            // A name lookup that hangs must not keep the process alive.
+            runtime.shutdown_background();
+            code
+        }
+        Err(error) => cli::Exit::fatal(format!("cannot start the runtime: {error}")).report(),
+    }
+}

@@ -16,6 +16,10 @@ pub enum Safeguard {
     OtherVolumes,
     /// A PV is read afresh before its volume is deleted.
     FreshRead,
+    /// A claim that the view may show wrongly is read afresh before its first request.
+    StaleClaims,
+    /// A released PV leaves its volume alone while another PV needs it.
+    SharedDisks,
 }
 
 impl Safeguard {

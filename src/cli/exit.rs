@@ -26,7 +26,7 @@ impl Exit {
     }
 
     /// An unknown gate, a missing variable or an unusable API client.
-    pub(super) fn fatal(message: impl Into<String>) -> Self {
+    pub fn fatal(message: impl Into<String>) -> Self {
         Self { code: 255, message: message.into() }
     }
 

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use super::backend::{Backend, Change, Edit, Event, Right, Scope};
-use super::error::{ApiResult, Fault};
-use crate::model::{Key, Kind, Lease, Meta, Record, Volume};
+use super::error::{ApiError, ApiResult, Fault};
+use crate::model::{Key, Kind, Lease, Meta, Record, Secret, SecretReference, Volume};
 use crate::work::Signal;
 
 #[derive(Clone)]
@@ -50,6 +50,18 @@ impl Api {
         Ok(object.and_then(R::from_object))
     }
 
+    /// The error says all that an event needs to. A Secret that does not exist is one.
+    pub async fn secret(&self, SecretReference { name, namespace }: &SecretReference) -> ApiResult<Secret> {
+        let absent = || ApiError::new(Fault::NotFound, format!("secrets {name:?} not found"));
+        let read = self.get(&Key::new(namespace, name)).await.and_then(|secret| secret.ok_or_else(absent));
+        read.map_err(|error| {
+            ApiError::new(
+                error.fault,
+                format!("error getting secret {name} in namespace {namespace}: {error}"),
+            )
+        })
+    }
+
     pub async fn list<R: Record>(&self, scope: &Scope, mut each: impl FnMut(R)) -> ApiResult<String> {
         let mut typed = |object| R::from_object(object).into_iter().for_each(&mut each);
         self.note(R::KIND, self.backend.list(R::KIND, scope, &mut typed).await)
@@ -85,8 +97,16 @@ impl Api {
         self.note(Kind::Volume, self.backend.delete_volume(&seen.name, &seen.uid).await)
     }
 
-    pub async fn set_volume_finalizer(&self, seen: &Meta, version: Option<&str>, present: bool) -> ApiResult<()> {
-        self.note(Kind::Volume, self.backend.set_volume_finalizer(&seen.name, &seen.uid, version, present).await)
+    pub async fn set_volume_finalizer(
+        &self,
+        seen: &Meta,
+        version: Option<&str>,
+        present: bool,
+    ) -> ApiResult<()> {
+        self.note(
+            Kind::Volume,
+            self.backend.set_volume_finalizer(&seen.name, &seen.uid, version, present).await,
+        )
     }
 
     pub async fn put_lease(&self, lease: &Lease) -> ApiResult<Lease> {

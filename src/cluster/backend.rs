@@ -36,7 +36,13 @@ pub trait Backend {
     async fn delete_volume(&self, name: &str, uid: &str) -> ApiResult<()>;
 
     /// Adds or removes our finalizer and no other. Fails if the PV has another UID, or has left `version`.
-    async fn set_volume_finalizer(&self, name: &str, uid: &str, version: Option<&str>, present: bool) -> ApiResult<()>;
+    async fn set_volume_finalizer(
+        &self,
+        name: &str,
+        uid: &str,
+        version: Option<&str>,
+        present: bool,
+    ) -> ApiResult<()>;
 
     /// Creates the Lease if it has no resource version, else updates it. Returns it as stored.
     async fn put_lease(&self, lease: &Lease) -> ApiResult<Lease>;

@@ -10,7 +10,7 @@ use super::api::Api;
 use super::backend::{Change, Scope};
 use super::error::{ApiError, ApiResult, Fault};
 use crate::config::RetryDelays;
-use crate::model::Record;
+use crate::model::{Kind, Record};
 use crate::work::{Signal, backoff};
 
 /// A watch that ends sooner counts as a failure, so that a proxy that closes each one causes no busy loop.
@@ -24,30 +24,32 @@ pub enum Update<R> {
     Put(R),
     Deleted(R),
     ListEnds,
-    /// `is_listed`, `is_current` or `trouble` has changed.
+    /// `is_listed`, `is_current` or `complaint` has changed.
     Status,
 }
 
 pub struct Feed {
+    pub kind: Kind,
     delays: RetryDelays,
     listed: Cell<bool>,
     watching: Cell<bool>,
     failures: Cell<u32>,
     trouble: RefCell<Option<ApiError>>,
-    heard: Cell<Instant>,
+    heard: Cell<Option<Instant>>,
     restart: Signal,
     changed: Signal,
 }
 
 impl Feed {
-    pub fn new(longest_delay: Duration) -> Self {
+    pub fn new(kind: Kind, longest_delay: Duration) -> Self {
         Self {
+            kind,
             delays: RetryDelays { first: Duration::from_millis(200), longest: longest_delay },
             listed: Cell::new(false),
             watching: Cell::new(false),
             failures: Cell::new(0),
             trouble: RefCell::new(None),
-            heard: Cell::new(Instant::now()),
+            heard: Cell::new(None),
             restart: Signal::default(),
             changed: Signal::default(),
         }
@@ -64,12 +66,16 @@ impl Feed {
     }
 
     /// Why the feed keeps failing, if it does.
-    pub fn trouble(&self) -> Option<ApiError> {
-        self.trouble.borrow().clone()
+    pub fn complaint(&self) -> Option<String> {
+        self.trouble
+            .borrow()
+            .as_ref()
+            .map(|error| format!("cannot watch {}: {error}", self.kind.resource().plural))
     }
 
-    pub fn silence(&self) -> Duration {
-        self.heard.get().elapsed()
+    /// For how long the server has said nothing. `None` if the feed is not being followed.
+    pub fn silence(&self) -> Option<Duration> {
+        self.heard.get().map(|heard| heard.elapsed())
     }
 
     pub async fn until_listed_or_failed(&self) {
@@ -83,6 +89,7 @@ impl Feed {
 
     /// Never returns.
     pub async fn follow<R: Record>(&self, api: &Api, scope: &Scope, mut apply: impl FnMut(Update<R>)) {
+        self.heard.set(Some(Instant::now()));
         loop {
             tokio::select! {
                 biased;
@@ -92,7 +99,12 @@ impl Feed {
         }
     }
 
-    async fn follow_from_scratch<R: Record>(&self, api: &Api, scope: &Scope, apply: &mut dyn FnMut(Update<R>)) {
+    async fn follow_from_scratch<R: Record>(
+        &self,
+        api: &Api,
+        scope: &Scope,
+        apply: &mut dyn FnMut(Update<R>),
+    ) {
         let mut version = None;
         loop {
             let result = match &mut version {
@@ -112,13 +124,18 @@ impl Feed {
         }
     }
 
-    async fn list<R: Record>(&self, api: &Api, scope: &Scope, apply: &mut dyn FnMut(Update<R>)) -> ApiResult<String> {
+    async fn list<R: Record>(
+        &self,
+        api: &Api,
+        scope: &Scope,
+        apply: &mut dyn FnMut(Update<R>),
+    ) -> ApiResult<String> {
         self.listed.set(false);
         self.watching.set(false);
         apply(Update::ListBegins);
         let version = api.list(scope, |record| apply(Update::Put(record))).await?;
         self.listed.set(true);
-        self.heard.set(Instant::now());
+        self.heard.set(Some(Instant::now()));
         apply(Update::ListEnds);
         apply(Update::Status);
         self.changed.raise();
@@ -134,7 +151,7 @@ impl Feed {
     ) -> ApiResult<()> {
         let started = Instant::now();
         let watching = api.watch(scope, version, |change| {
-            self.heard.set(Instant::now());
+            self.heard.set(Some(Instant::now()));
             match change {
                 Change::Put(record) => apply(Update::Put(record)),
                 Change::Deleted(record) => apply(Update::Deleted(record)),

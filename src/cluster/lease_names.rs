@@ -67,8 +67,16 @@ mod tests {
     #[test]
     fn pages_have_valid_and_distinct_names() {
         let long = "n".repeat(253);
-        let owners = [("a.b", None), ("a-b", None), ("A.b", None), ("a", Some("b")), ("é/", Some(&*long)), ("_", None)];
-        let names: std::collections::BTreeSet<_> = owners.map(|(driver, node)| owner(driver, node).page(0)).into();
+        let owners = [
+            ("a.b", None),
+            ("a-b", None),
+            ("A.b", None),
+            ("a", Some("b")),
+            ("é/", Some(&*long)),
+            ("_", None),
+        ];
+        let names: std::collections::BTreeSet<_> =
+            owners.map(|(driver, node)| owner(driver, node).page(0)).into();
         assert_eq!(names.len(), owners.len());
         for name in names {
             assert!(name.len() <= 253 && !name.starts_with('-'), "{name}");

@@ -1,9 +1,18 @@
 //! The API server: requests, watches, rights, events and the election.
 
+mod api;
 mod backend;
 mod client;
+pub mod election;
 mod error;
+pub mod events;
+pub mod feed;
+pub mod lease_names;
+pub mod needs;
+pub mod rights;
+pub mod status;
 
+pub use api::Api;
 pub use backend::{Backend, Change, Edit, Event, Right, Scope};
 pub use client::{Client, api_path, resource_path};
 pub use error::{ApiError, ApiResult, Fault};

@@ -31,13 +31,15 @@ pub fn watches_nodes(config: &Config, profile: &Profile) -> bool {
 pub fn needs(config: &Config, profile: &Profile) -> Vec<Need> {
     const REQUIRED: Option<&str> = None;
     let mut needs = Vec::new();
-    let mut add = |kind, verbs: &[&'static str], feature, namespace: Option<&String>, name: Option<String>| {
-        for verb in verbs {
-            // RBAC cannot tie `create` to a name.
-            let name = name.clone().filter(|_| *verb != "create");
-            needs.push(Need { right: Right { kind, verb, namespace: namespace.cloned(), name }, feature });
-        }
-    };
+    let mut add =
+        |kind, verbs: &[&'static str], feature, namespace: Option<&String>, name: Option<String>| {
+            for verb in verbs {
+                // RBAC cannot tie `create` to a name.
+                let name = name.clone().filter(|_| *verb != "create");
+                needs
+                    .push(Need { right: Right { kind, verb, namespace: namespace.cloned(), name }, feature });
+            }
+        };
     let mut anywhere = |kind, verbs: &[&'static str], feature| add(kind, verbs, feature, None, None);
     anywhere(Kind::Volume, &["create"], REQUIRED);
     anywhere(Kind::Volume, &["patch"], Some("the finalizer that keeps a PV until its volume is deleted"));
@@ -72,7 +74,13 @@ pub fn needs(config: &Config, profile: &Profile) -> Vec<Need> {
     let (owner, leases) = (owner(config, profile), Some(&config.lease_namespace));
     if config.election.is_some() {
         add(Kind::Lease, &["get", "create", "update"], REQUIRED, leases, Some(owner.election()));
-        add(Kind::Lease, &["watch"], Some("a standby's watch on the Lease; it polls instead"), leases, Some(owner.election()));
+        add(
+            Kind::Lease,
+            &["watch"],
+            Some("a standby's watch on the Lease; it polls instead"),
+            leases,
+            Some(owner.election()),
+        );
     }
     if config.journal != JournalMode::Off {
         let feature = (config.journal == JournalMode::Auto).then_some("the journal");

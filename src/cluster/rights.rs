@@ -45,12 +45,13 @@ impl Rights {
 
     /// Unlike `!lacks`, false until a review has said yes.
     pub fn holds(&self, verb: &str, kind: Kind) -> bool {
-        !self.lacks(verb, kind) && !self.unknown.borrow().iter().any(|right| right.verb == verb && right.kind == kind)
+        !self.lacks(verb, kind)
+            && !self.unknown.borrow().iter().any(|right| right.verb == verb && right.kind == kind)
     }
 
-    /// Until it has been asked whether PVs can be created and patched.
-    pub async fn until_basics_asked(&self) {
-        self.changed.until(|| self.basics_asked.get()).await;
+    /// It has been asked whether PVs can be created and patched.
+    pub fn are_basics_asked(&self) -> bool {
+        self.basics_asked.get()
     }
 
     /// Never returns. An open watch outlives its authorization, so `vigilant` also asks now and then, unprompted,
@@ -121,7 +122,9 @@ impl Rights {
             match self.needs.iter().find(|need| need.right == *right).and_then(|need| need.feature) {
                 _ if allowed => info!(%right, "A missing right has been granted"),
                 Some(costs) => warn!(%right, costs, "An optional right is missing"),
-                None => warn!(%right, "A required right is missing; `csi-provisioner doctor` prints the rule to apply"),
+                None => {
+                    warn!(%right, "A required right is missing; `csi-provisioner doctor` prints the rule to apply")
+                }
             }
         }
         if news || was_unknown {
@@ -132,15 +135,20 @@ impl Rights {
 
     fn missing(&self, required: bool) -> Vec<&Need> {
         let denied = self.denied.borrow();
-        self.needs.iter().filter(|need| need.feature.is_none() == required && denied.contains(&need.right)).collect()
+        self.needs
+            .iter()
+            .filter(|need| need.feature.is_none() == required && denied.contains(&need.right))
+            .collect()
     }
 
     fn report(&self, health: &Health) {
         let listed = |required| {
-            let rights: BTreeSet<String> = self.missing(required).iter().map(|need| need.right.to_string()).collect();
+            let rights: BTreeSet<String> =
+                self.missing(required).iter().map(|need| need.right.to_string()).collect();
             Vec::from_iter(rights)
         };
-        let sentence = |rights: Vec<String>| (!rights.is_empty()).then(|| format!("may not {}", rights.join(", ")));
+        let sentence =
+            |rights: Vec<String>| (!rights.is_empty()).then(|| format!("may not {}", rights.join(", ")));
         METRICS.missing_rights.set(listed(true).len() as f64);
         health.set("rights", sentence(listed(true)).map(Concern::Fault));
         health.set("optional rights", sentence(listed(false)).map(Concern::Note));

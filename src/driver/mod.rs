@@ -3,6 +3,7 @@
 mod channel;
 pub mod csi;
 mod handshake;
+mod link;
 mod metrics;
 mod redact;
 mod session;
@@ -11,5 +12,6 @@ mod socket;
 mod tests;
 mod witness;
 
+pub use link::Link;
 pub use session::{CallError, Endpoint, Profile, Session};
 pub use socket::Socket;

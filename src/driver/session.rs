@@ -53,6 +53,14 @@ pub struct Profile {
     pub local_segment: Option<Map>,
 }
 
+impl Profile {
+    pub fn check_provisions(&self) -> Result<(), String> {
+        let lack = "CSI driver does not support dynamic provisioning: it must report the capabilities \
+                    CONTROLLER_SERVICE and CREATE_DELETE_VOLUME";
+        if self.provisions { Ok(()) } else { Err(lack.into()) }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct CallError {
     pub code: Code,

@@ -54,7 +54,15 @@ pub struct Entry {
 
 impl Entry {
     fn new(record: Record) -> Self {
-        Self { length: record.length(), record, page: None, stored: None, sent: false, homeless: false, closing: None }
+        Self {
+            length: record.length(),
+            record,
+            page: None,
+            stored: None,
+            sent: false,
+            homeless: false,
+            closing: None,
+        }
     }
 
     pub fn is_open(&self) -> bool {
@@ -143,7 +151,8 @@ impl Entries {
 
     pub fn park(&mut self, ticket: &Ticket, cause: Option<&str>) {
         if let Some(entry) = self.map.get_mut(ticket) {
-            let shortened = |cause: &str| cause.get(..cause.floor_char_boundary(LONGEST_PARKING_NOTE)).map(Into::into);
+            let shortened =
+                |cause: &str| cause.get(..cause.floor_char_boundary(LONGEST_PARKING_NOTE)).map(Into::into);
             entry.record.marks.parked = cause.and_then(shortened);
         }
     }
@@ -154,7 +163,9 @@ impl Entries {
 
     /// Frees the intents of a page that must not be written.
     pub fn evict(&mut self, page: usize) {
-        self.iter_mut().filter(|entry| entry.page == Some(page) && entry.is_open()).for_each(|entry| entry.page = None);
+        self.iter_mut()
+            .filter(|entry| entry.page == Some(page) && entry.is_open())
+            .for_each(|entry| entry.page = None);
         self.merge(page, Vec::new(), Sight::Written, false);
     }
 
@@ -188,7 +199,8 @@ impl Entries {
         let (ticket, stored) = (Ticket::of(&record), record.marks.clone());
         if !self.map.contains_key(&ticket) {
             // The request that was first to be stored wins over one that has gone nowhere yet.
-            let unsent = self.of_claim(&record.intent.claim_uid).filter(|entry| !entry.sent && entry.stored.is_none());
+            let unsent =
+                self.of_claim(&record.intent.claim_uid).filter(|entry| !entry.sent && entry.stored.is_none());
             let beaten: Vec<Ticket> = unsent.map(|entry| Ticket::of(&entry.record)).collect();
             beaten.iter().for_each(|ticket| self.close(ticket, Closing::NothingMade, Instant::now()));
             self.notices.push(Notice::Adopted(record.intent.clone()));

@@ -61,7 +61,15 @@ pub struct Ledger {
 impl Ledger {
     pub fn new(owner: Owner, namespace: String, epoch: Option<Epoch>) -> Self {
         let slots = vec![Slot::default()];
-        Self { owner, namespace, epoch, slots, last_written: 0, entries: Entries::default(), worked_blind: false }
+        Self {
+            owner,
+            namespace,
+            epoch,
+            slots,
+            last_written: 0,
+            entries: Entries::default(),
+            worked_blind: false,
+        }
     }
 
     pub fn key(&self, index: usize) -> Key {
@@ -69,7 +77,8 @@ impl Ledger {
     }
 
     pub fn distrust(&mut self, index: Option<usize>) {
-        let chosen = self.slots.iter_mut().enumerate().filter(|(each, _)| index.is_none_or(|index| index == *each));
+        let chosen =
+            self.slots.iter_mut().enumerate().filter(|(each, _)| index.is_none_or(|index| index == *each));
         chosen.for_each(|(_, slot)| slot.is_current = false);
     }
 
@@ -113,9 +122,13 @@ impl Ledger {
             return Step::Write(0);
         }
 
-        let mut due: Vec<Option<Instant>> = self.slots.iter().map(|slot| slot.needs_stamp().then_some(now)).collect();
+        let mut due: Vec<Option<Instant>> =
+            self.slots.iter().map(|slot| slot.needs_stamp().then_some(now)).collect();
         for entry in self.entries.iter() {
-            let Some((due, slot)) = entry.page.and_then(|page| due.get_mut(page).zip(self.slots.get(page))) else { continue };
+            let Some((due, slot)) = entry.page.and_then(|page| due.get_mut(page).zip(self.slots.get(page)))
+            else {
+                continue;
+            };
             let wanted = match (&slot.seen, entry.closing) {
                 (Seen::Page(_, header), None) if !entry.is_unwritten() => {
                     let age = wall.abs_diff(header.tended);
@@ -146,7 +159,8 @@ impl Ledger {
         }
         let mut needs_page = false;
         for entry in self.entries.iter_mut().filter(|entry| entry.page.is_none()) {
-            let mut pages = loads.iter_mut().enumerate().filter_map(|(index, load)| Some((index, load.as_mut()?)));
+            let mut pages =
+                loads.iter_mut().enumerate().filter_map(|(index, load)| Some((index, load.as_mut()?)));
             if let Some((index, load)) = pages.find(|(_, load)| load.has_room_for(entry)) {
                 load.add(entry);
                 (entry.page, entry.homeless) = (Some(index), false);
@@ -221,7 +235,8 @@ impl Ledger {
             _ => true,
         };
         let is_original = continues && custody::is_original(&header, uid);
-        if let Some(successor) = custody::successor(&header, self.epoch.as_ref(), slot.stamped && is_original) {
+        if let Some(successor) = custody::successor(&header, self.epoch.as_ref(), slot.stamped && is_original)
+        {
             return Finding::Successor(successor.clone());
         }
         let sight = if is_original { Sight::Read } else { Sight::Replaced };

@@ -81,7 +81,16 @@ impl Journal {
         };
         let ledger = RefCell::new(Ledger::new(owner, namespace.into(), epoch));
         let (looks, failures, company, work, progress) = Default::default();
-        Self { ledger, availability: RefCell::new(availability), clock, looks, failures, company, work, progress }
+        Self {
+            ledger,
+            availability: RefCell::new(availability),
+            clock,
+            looks,
+            failures,
+            company,
+            work,
+            progress,
+        }
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut entries::Entries) -> T) -> T {
@@ -113,7 +122,8 @@ impl Journal {
     }
 
     pub async fn notices(&self) -> Vec<Notice> {
-        let take = || Some(self.ledger.borrow_mut().entries.take_notices()).filter(|notices| !notices.is_empty());
+        let take =
+            || Some(self.ledger.borrow_mut().entries.take_notices()).filter(|notices| !notices.is_empty());
         self.progress.until_some(take).await
     }
 
@@ -146,15 +156,23 @@ impl Journal {
 
     /// `None` once the intent is closed.
     pub fn marks(&self, ticket: &Ticket) -> Option<Marks> {
-        self.ledger.borrow().entries.get(ticket).filter(|entry| entry.is_open()).map(|entry| entry.record.marks.clone())
-    }
-
-    pub fn is_stored(&self, ticket: &Ticket) -> bool {
-        self.ledger.borrow().entries.get(ticket).is_some_and(|entry| entry.stored.is_some())
+        self.ledger
+            .borrow()
+            .entries
+            .get(ticket)
+            .filter(|entry| entry.is_open())
+            .map(|entry| entry.record.marks.clone())
     }
 
     pub fn suspect(&self, ticket: &Ticket) {
         self.change(|entries| entries.get_mut(ticket).map(|entry| entry.record.marks.suspect = true));
+    }
+
+    pub fn suspect_all_for(&self, volume: &str) {
+        self.change(|entries| {
+            let concerned = entries.iter_mut().filter(|entry| entry.record.intent.volume == volume);
+            concerned.for_each(|entry| entry.record.marks.suspect = true);
+        });
     }
 
     /// `None` resumes it.
@@ -169,7 +187,9 @@ impl Journal {
     /// Writes the closings that wait, without further delay.
     pub fn hurry(&self) {
         let now = Instant::now();
-        self.change(|entries| entries.iter_mut().filter_map(|entry| entry.closing.as_mut()).for_each(|(_, due)| *due = now));
+        self.change(|entries| {
+            entries.iter_mut().filter_map(|entry| entry.closing.as_mut()).for_each(|(_, due)| *due = now)
+        });
     }
 
     /// Waits until no closing of this claim, or of any, is still to be written.
@@ -203,7 +223,8 @@ impl Journal {
     /// The claim's oldest open intent.
     pub fn open_for(&self, claim_uid: &str) -> Option<(Ticket, Rc<Intent>)> {
         let ledger = self.ledger.borrow();
-        let open = ledger.entries.of_claim(claim_uid).filter(|entry| entry.is_open()).map(|entry| &entry.record);
+        let open =
+            ledger.entries.of_claim(claim_uid).filter(|entry| entry.is_open()).map(|entry| &entry.record);
         open.min_by_key(|record| record.opened).map(|record| (Ticket::of(record), record.intent.clone()))
     }
 
@@ -215,7 +236,11 @@ impl Journal {
         let is_lost = matches!(*self.availability.borrow(), Availability::Lost(_));
         ledger.worked_blind |= is_lost;
         let holds = |entry: &&entries::Entry| {
-            let marks = if is_lost || entry.page.is_none() { Some(&entry.record.marks) } else { entry.stored.as_ref() };
+            let marks = if is_lost || entry.page.is_none() {
+                Some(&entry.record.marks)
+            } else {
+                entry.stored.as_ref()
+            };
             let is_harmless = marks.is_some_and(|marks| marks.suspect && marks.parked.is_some());
             entry.record.intent.volume == volume && !is_harmless && (entry.is_open() || !is_lost)
         };
@@ -231,13 +256,20 @@ impl Journal {
     }
 
     pub fn open_records(&self) -> Vec<Record> {
-        self.ledger.borrow().entries.iter().filter(|entry| entry.is_open()).map(|entry| entry.record.clone()).collect()
+        self.ledger
+            .borrow()
+            .entries
+            .iter()
+            .filter(|entry| entry.is_open())
+            .map(|entry| entry.record.clone())
+            .collect()
     }
 
     /// The outcomes that only this process knows of.
     pub fn unstored(&self) -> Vec<Record> {
         let ledger = self.ledger.borrow();
-        let unstored = ledger.entries.iter().filter(|entry| entry.is_open() && entry.sent && entry.stored.is_none());
+        let unstored =
+            ledger.entries.iter().filter(|entry| entry.is_open() && entry.sent && entry.stored.is_none());
         unstored.map(|entry| entry.record.clone()).collect()
     }
 

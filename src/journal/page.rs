@@ -99,6 +99,19 @@ struct StoredRecord {
     segments: Option<(String, usize)>,
 }
 
+impl Marks {
+    pub const STATES: [&str; 3] = ["open", "suspect", "parked"];
+
+    pub fn state(&self) -> &'static str {
+        let [open, suspect, parked] = Self::STATES;
+        match self {
+            Self { parked: Some(_), .. } => parked,
+            Self { suspect: true, .. } => suspect,
+            _ => open,
+        }
+    }
+}
+
 impl Segments {
     pub fn new(terms: Terms) -> Self {
         let packed = pack(&terms);
@@ -150,9 +163,13 @@ impl Page {
                     None => Rc::new(read_segments(annotations, &digest)?),
                 };
                 if first >= list.terms.len() {
-                    return Err(format!("the intent for {} prefers a segment that is not listed", stored.intent.volume));
+                    return Err(format!(
+                        "the intent for {} prefers a segment that is not listed",
+                        stored.intent.volume
+                    ));
                 }
-                Rc::make_mut(&mut stored.intent).placement = Some(Placement { requisite: list.terms.clone(), first });
+                Rc::make_mut(&mut stored.intent).placement =
+                    Some(Placement { requisite: list.terms.clone(), first });
                 lists.insert(digest, list.clone());
                 segments = Some(list);
             }
@@ -170,9 +187,12 @@ impl Page {
         annotations.retain(|key, _| !key.starts_with(SEGMENTS_PREFIX));
         annotations.insert(FORMAT_KEY.into(), FORMAT.to_string());
         annotations.insert(HEADER_KEY.into(), pack(&self.header));
-        annotations.insert(INTENTS_KEY.into(), pack(&Vec::from_iter(self.records.iter().map(Record::stored))));
+        annotations
+            .insert(INTENTS_KEY.into(), pack(&Vec::from_iter(self.records.iter().map(Record::stored))));
         for segments in self.records.iter().filter_map(|record| record.segments.as_ref()) {
-            annotations.entry(format!("{SEGMENTS_PREFIX}{}", segments.digest)).or_insert_with(|| segments.packed.clone());
+            annotations
+                .entry(format!("{SEGMENTS_PREFIX}{}", segments.digest))
+                .or_insert_with(|| segments.packed.clone());
         }
     }
 }

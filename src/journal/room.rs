@@ -22,7 +22,8 @@ pub struct Load {
 impl Load {
     /// An upper bound: base64 can make text that does not compress a third longer.
     fn bytes_with(&self, entry: &Entry) -> usize {
-        let new_list = entry.record.segments.as_ref().filter(|list| !self.lists.contains(list.digest.as_str()));
+        let new_list =
+            entry.record.segments.as_ref().filter(|list| !self.lists.contains(list.digest.as_str()));
         self.bytes + (entry.length + MARGIN) * 4 / 3 + new_list.map_or(0, |list| list.packed.len() + 64)
     }
 
@@ -33,7 +34,9 @@ impl Load {
     pub fn add(&mut self, entry: &Entry) {
         self.bytes = self.bytes_with(entry);
         self.intents += 1;
-        if let Some(list) = entry.record.segments.as_ref().filter(|list| !self.lists.contains(list.digest.as_str())) {
+        if let Some(list) =
+            entry.record.segments.as_ref().filter(|list| !self.lists.contains(list.digest.as_str()))
+        {
             self.lists.insert(list.digest.as_str().into());
         }
     }

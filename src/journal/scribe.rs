@@ -121,7 +121,9 @@ impl Scribe<'_> {
         match finding {
             Finding::Nothing => {}
             Finding::Company => self.journal.company.set(Some(Instant::now())),
-            Finding::Unusable(cause) => warn!(lease = %key, %cause, "A journal page is unusable, and is left untouched"),
+            Finding::Unusable(cause) => {
+                warn!(lease = %key, %cause, "A journal page is unusable, and is left untouched")
+            }
             Finding::Successor(epoch) => return Ok(Some(epoch)),
         }
         Ok(None)
@@ -129,7 +131,8 @@ impl Scribe<'_> {
 
     async fn write(&mut self, index: usize) -> ApiResult<()> {
         let (lease, page) = self.journal.ledger.borrow_mut().draft(index, self.wall());
-        let bytes: usize = lease.metadata.annotations.iter().flatten().map(|(key, value)| key.len() + value.len()).sum();
+        let bytes: usize =
+            lease.metadata.annotations.iter().flatten().map(|(key, value)| key.len() + value.len()).sum();
         let gap = (GAP_PER_INTENT * page.records.len().saturating_sub(2) as u32).min(LONGEST_GAP);
         let now = Instant::now();
         self.paid_until = self.paid_until.max(now) + Duration::from_secs_f64(bytes as f64 / BYTES_PER_SECOND);
@@ -185,9 +188,14 @@ impl Scribe<'_> {
         if std::mem::discriminant(&before) != std::mem::discriminant(&availability) {
             self.journal.ledger.borrow_mut().entries.notify(Notice::Availability);
             match (before.outage(), availability.outage(), self.mode) {
-                (None, Some(cause), JournalMode::Required) => warn!(cause, "The journal is out of use, so new claims wait"),
+                (None, Some(cause), JournalMode::Required) => {
+                    warn!(cause, "The journal is out of use, so new claims wait")
+                }
                 (None, Some(cause), _) => {
-                    warn!(cause, "The journal is out of use; working from memory, so a restart can leak a volume");
+                    warn!(
+                        cause,
+                        "The journal is out of use; working from memory, so a restart can leak a volume"
+                    );
                 }
                 (Some(_), None, _) => info!("The journal is in use again"),
                 _ => {}

@@ -103,4 +103,3 @@ pub struct AzureDisk {
     #[serde(skip_serializing_if = "is_default")]
     pub kind: Option<String>,
 }
-

@@ -15,9 +15,9 @@ mod storage;
 mod volume;
 
 pub use claim::*;
+pub use in_tree::*;
 pub use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 pub use k8s_openapi::api::storage::v1::CSIStorageCapacity as StorageCapacity;
-pub use in_tree::*;
 pub use kind::*;
 pub use meta::*;
 pub use secret::*;

@@ -35,6 +35,10 @@ pub struct AllowedValues {
 }
 
 impl Class {
+    pub fn reclaim_policy(&self) -> &str {
+        self.reclaim_policy.as_deref().unwrap_or("Delete")
+    }
+
     pub fn waits_for_consumer(&self) -> bool {
         self.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer")
     }

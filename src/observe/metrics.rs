@@ -114,7 +114,8 @@ pub fn clear_work_gauges() {
             family.with_label_values(&labels).set(0.0);
         }
     }
-    for gauge in [&METRICS.oldest_intent, &METRICS.journal_in_use, &METRICS.unsaved_volumes, &METRICS.active] {
+    for gauge in [&METRICS.oldest_intent, &METRICS.journal_in_use, &METRICS.unsaved_volumes, &METRICS.active]
+    {
         gauge.set(0.0);
     }
     METRICS.watch_age.reset();

@@ -7,7 +7,7 @@ use super::secrets::SecretRefs;
 use super::source::Source;
 use super::topology::Placement;
 use super::{parameters, quantity};
-use crate::config::{Config, Naming};
+use crate::config::Config;
 use crate::driver::csi::volume_capability::access_mode::Mode;
 use crate::driver::csi::volume_capability::{AccessMode, AccessType, BlockVolume, MountVolume};
 use crate::driver::csi::volume_content_source::{SnapshotSource, Type, VolumeSource};
@@ -74,16 +74,6 @@ pub struct Parameters {
     pub mutable: Map,
 }
 
-pub fn volume_name(naming: &Naming, claim_uid: &str) -> String {
-    match naming.uid_length {
-        None => format!("{}-{claim_uid}", naming.prefix),
-        Some(length) => {
-            let start: String = claim_uid.chars().filter(|each| *each != '-').take(length).collect();
-            format!("{}-{start}", naming.prefix)
-        }
-    }
-}
-
 /// The same in every release: 64 bits of SHA-256, in hex.
 pub fn stable_digest(bytes: &[u8]) -> String {
     let hash = ring::digest::digest(&ring::digest::SHA256, bytes);
@@ -117,16 +107,16 @@ impl Intent {
     /// An in-tree class has already been translated.
     pub fn draft(config: &Config, profile: &Profile, claim: &Claim, class: &Class) -> Result<Self, String> {
         let spec = &claim.spec;
-        if !profile.provisions {
-            return Err("CSI driver does not support dynamic provisioning: it must report the capabilities \
-                        CONTROLLER_SERVICE and CREATE_DELETE_VOLUME"
-                .into());
-        }
+        profile.check_provisions()?;
         if claim.attributes_class().is_some() && config.gates.attributes_class && !profile.modifies {
-            return Err("CSI driver does not support VolumeAttributesClass: it does not report MODIFY_VOLUME".into());
+            return Err(
+                "CSI driver does not support VolumeAttributesClass: it does not report MODIFY_VOLUME".into(),
+            );
         }
         if spec.selector.is_some() {
-            return Err("claim Selector is not supported: create the claim again without spec.selector".into());
+            return Err(
+                "claim Selector is not supported: create the claim again without spec.selector".into()
+            );
         }
         let fs_type = parameters::fstype(&class.parameters, &config.default_fstype)?;
         if spec.access_modes.iter().any(|mode| access_mode(mode, false).is_none()) {
@@ -134,13 +124,13 @@ impl Intent {
         }
         let bytes = claim.requested_storage().map_or(Ok(0), quantity::parse);
         Ok(Self {
-            volume: volume_name(&config.naming, &claim.metadata.uid),
+            volume: config.naming.volume(&claim.metadata.uid),
             claim: claim.metadata.key(),
             claim_uid: claim.metadata.uid.clone(),
             class: class.metadata.name.clone(),
             bytes: bytes.map_err(|error| format!("the claim's storage request is unusable: {error}"))?,
             access_modes: spec.access_modes.clone(),
-            reclaim_policy: class.reclaim_policy.clone().unwrap_or_else(|| "Delete".into()),
+            reclaim_policy: class.reclaim_policy().into(),
             block: claim.is_block(),
             fs_type: if claim.is_block() { String::new() } else { fs_type },
             mount_options: class.mount_options.clone(),
@@ -150,7 +140,10 @@ impl Intent {
             in_tree: class.provisioner != profile.name,
             topology: profile.topology && config.gates.topology,
             node: claim.selected_node().map(Into::into),
-            attributes_class: claim.attributes_class().filter(|_| config.gates.attributes_class).map(Into::into),
+            attributes_class: claim
+                .attributes_class()
+                .filter(|_| config.gates.attributes_class)
+                .map(Into::into),
             ..Self::default()
         })
     }
@@ -163,7 +156,11 @@ impl Intent {
     pub fn request(&self, parameters: &Parameters) -> csi::CreateVolumeRequest {
         let mut fixed = parameters.fixed.clone();
         if self.extra_metadata {
-            let metadata = [("pvc/name", &self.claim.name), ("pvc/namespace", &self.claim.namespace), ("pv/name", &self.volume)];
+            let metadata = [
+                ("pvc/name", &self.claim.name),
+                ("pvc/namespace", &self.claim.namespace),
+                ("pv/name", &self.volume),
+            ];
             fixed.extend(metadata.map(|(key, value)| (format!("csi.storage.k8s.io/{key}"), value.clone())));
         }
         csi::CreateVolumeRequest {

@@ -2,13 +2,18 @@
 
 pub mod affinity;
 pub mod disk;
+pub mod guard;
 pub mod in_tree;
+pub mod intent;
+pub mod outcome;
+pub mod ownership;
 pub mod parameters;
 pub mod quantity;
 pub mod secrets;
 pub mod source;
 pub mod syntax;
 pub mod topology;
+pub mod volume;
 
 #[cfg(test)]
 mod tests;

@@ -51,7 +51,9 @@ mod tests {
 
     #[test]
     fn rescheduling_needs_topology_and_a_node() {
-        for (topology, node, codes) in [(true, Some("n"), vec![8]), (false, Some("n"), vec![]), (true, None, vec![])] {
+        for (topology, node, codes) in
+            [(true, Some("n"), vec![8]), (false, Some("n"), vec![]), (true, None, vec![])]
+        {
             let intent = Intent { topology, node: node.map(Into::into), ..Intent::default() };
             assert_eq!(codes_that_are(Failure::Reschedule, true, &intent, false), codes);
         }

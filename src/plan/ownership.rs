@@ -43,7 +43,9 @@ impl Ownership {
     pub fn wants(&self, claim: &Claim) -> bool {
         let migrated = || claim.metadata.annotation(names::MIGRATED_TO) == Some(&self.driver);
         claim.is_unbound()
-            && claim.provisioner().is_some_and(|name| name == self.driver || self.answers_to(name) && migrated())
+            && claim
+                .provisioner()
+                .is_some_and(|name| name == self.driver || self.answers_to(name) && migrated())
             && self.node.as_deref().zip(assigned_node(claim)).is_none_or(|(ours, assigned)| ours == assigned)
     }
 
@@ -60,15 +62,22 @@ impl Ownership {
         if !self.owns(volume) {
             return None;
         }
-        let (protected, deleting) = (volume.metadata.has_finalizer(names::VOLUME_FINALIZER), volume.metadata.is_deleting());
+        let (protected, deleting) =
+            (volume.metadata.has_finalizer(names::VOLUME_FINALIZER), volume.metadata.is_deleting());
         if !volume.has_delete_policy() {
             let ours_to_do = deleting || !self.made_by_another_node(volume);
             return (protected && ours_to_do).then_some(Chore::RemoveFinalizer);
         }
         match volume.status.phase.as_str() {
-            "Bound" if !protected && !deleting && !self.made_by_another_node(volume) => Some(Chore::AddFinalizer),
-            "Released" if (protected || !deleting) && self.reaches(volume) != Ok(false) => Some(Chore::Delete),
-            "Available" | "Failed" if protected && deleting && !self.made_by_another_node(volume) => Some(Chore::Explain),
+            "Bound" if !protected && !deleting && !self.made_by_another_node(volume) => {
+                Some(Chore::AddFinalizer)
+            }
+            "Released" if (protected || !deleting) && self.reaches(volume) != Ok(false) => {
+                Some(Chore::Delete)
+            }
+            "Available" | "Failed" if protected && deleting && !self.made_by_another_node(volume) => {
+                Some(Chore::Explain)
+            }
             _ => None,
         }
     }
@@ -76,7 +85,8 @@ impl Ownership {
     /// Only that node's journal can tell whether the volume's intent is closed.
     pub fn made_by_another_node(&self, volume: &Volume) -> bool {
         let maker = || {
-            let identity = volume.spec.source.csi.as_ref()?.volume_attributes.get(names::PROVISIONER_IDENTITY)?;
+            let identity =
+                volume.spec.source.csi.as_ref()?.volume_attributes.get(names::PROVISIONER_IDENTITY)?;
             identity.splitn(3, '-').nth(2)?.strip_prefix(&self.driver)?.strip_prefix('-')
         };
         self.node.as_deref().is_some_and(|ours| maker().is_some_and(|node| node != ours))
@@ -85,7 +95,9 @@ impl Ownership {
     /// Whether the volume is within this instance's reach. Without node deployment, all are.
     pub fn reaches(&self, volume: &Volume) -> Result<bool, String> {
         match &self.local_segment {
-            Some(segment) => self.affinity(volume).map_or(Ok(true), |terms| affinity::reaches(&terms, segment)),
+            Some(segment) => {
+                self.affinity(volume).map_or(Ok(true), |terms| affinity::reaches(&terms, segment))
+            }
             None => Ok(true),
         }
     }
@@ -94,7 +106,9 @@ impl Ownership {
     pub fn fulfils(&self, volume: &Volume, intent: &Intent) -> bool {
         let wished = intent.placement.as_ref().and_then(|placement| placement.preferred());
         let is_there = wished.zip(self.affinity(volume)).is_none_or(|(wished, terms)| {
-            let admits = |rule: &Requirement| wished.iter().all(|(key, value)| *key != rule.key || rule.values.contains(value));
+            let admits = |rule: &Requirement| {
+                wished.iter().all(|(key, value)| *key != rule.key || rule.values.contains(value))
+            };
             terms.iter().any(|term| term.match_expressions.iter().all(admits))
         });
         is_there && volume.claim_uid() == Some(&intent.claim_uid)
@@ -112,8 +126,12 @@ impl Ownership {
     pub fn volume_id(&self, volume: &Volume) -> Result<String, String> {
         match (&volume.spec.source.csi, self.plugin) {
             (Some(csi), _) if csi.driver == self.driver => Ok(csi.volume_handle.clone()),
-            (Some(csi), _) => Err(format!("invalid CSI PV: its driver is {:?}, not {:?}", csi.driver, self.driver)),
-            (None, Some(plugin)) if Plugin::of_source(&volume.spec.source).is_some() => plugin.volume_id(volume),
+            (Some(csi), _) => {
+                Err(format!("invalid CSI PV: its driver is {:?}, not {:?}", csi.driver, self.driver))
+            }
+            (None, Some(plugin)) if Plugin::of_source(&volume.spec.source).is_some() => {
+                plugin.volume_id(volume)
+            }
             (None, _) => Err("invalid CSI PV: it has no source that this driver serves".into()),
         }
     }

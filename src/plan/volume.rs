@@ -4,7 +4,12 @@ use super::in_tree::Plugin;
 use super::intent::{Intent, claim_reference};
 use super::{affinity, quantity};
 use crate::driver::csi;
-use crate::model::{CsiSource, Map, Meta, Quantity, Reference, SecretReference, Volume, VolumeSource, VolumeSpec, names};
+use crate::model::{
+    CsiSource, Map, Meta, Quantity, Reference, SecretReference, Volume, VolumeSource, VolumeSpec, names,
+};
+
+/// On a PV that the guard gave the policy Retain, so that the reason outlasts events and logs.
+pub const RETAINED_BECAUSE: &str = "csi-provisioner/retained-because";
 
 /// Who makes the PV.
 pub struct Maker<'a> {
@@ -14,18 +19,28 @@ pub struct Maker<'a> {
 }
 
 /// An error means that the volume is of no use to the claim, and should be deleted.
-pub fn build(intent: &Intent, reply: &csi::Volume, maker: &Maker, claim_version: &str) -> Result<Volume, String> {
+pub fn build(
+    intent: &Intent,
+    reply: &csi::Volume,
+    maker: &Maker,
+    claim_version: &str,
+) -> Result<Volume, String> {
     let bytes = if reply.capacity_bytes == 0 { intent.bytes } else { reply.capacity_bytes };
     if bytes < intent.bytes {
         return Err(format!("created volume capacity {bytes} less than requested capacity {}", intent.bytes));
     }
     if intent.content.is_some() && reply.content_source.is_none() {
-        return Err("volume content source missing: the driver did not confirm that it copied the data source".into());
+        return Err(
+            "volume content source missing: the driver did not confirm that it copied the data source".into(),
+        );
     }
     let plugin = Plugin::for_driver(maker.driver).filter(|_| intent.in_tree);
     let spec = VolumeSpec {
         capacity: [("storage".into(), Quantity { text: quantity::format(bytes) })].into(),
-        source: VolumeSource { csi: Some(Box::new(csi_source(intent, reply, maker))), ..VolumeSource::default() },
+        source: VolumeSource {
+            csi: Some(Box::new(csi_source(intent, reply, maker))),
+            ..VolumeSource::default()
+        },
         access_modes: intent.access_modes.clone(),
         claim_ref: Some(claim_reference(&intent.claim, &intent.claim_uid, claim_version)),
         persistent_volume_reclaim_policy: intent.reclaim_policy.clone(),
@@ -46,6 +61,17 @@ pub fn build(intent: &Intent, reply: &csi::Volume, maker: &Maker, claim_version:
         Some(plugin) => plugin.to_in_tree(volume),
         None => Ok(volume),
     }
+}
+
+/// For a volume that may hold someone's data.
+pub fn retained(mut volume: Volume) -> Volume {
+    if volume.has_delete_policy() {
+        let cause =
+            "it was recovered from an intent that may have outlived an earlier PV, so it may hold data";
+        volume.spec.persistent_volume_reclaim_policy = "Retain".into();
+        volume.metadata.annotations.insert(RETAINED_BECAUSE.into(), cause.into());
+    }
+    volume
 }
 
 fn annotations(intent: &Intent, provisioner: &str) -> Map {

@@ -15,14 +15,17 @@ use crate::plan::source::{self, Source};
 pub enum Waiting {
     /// For a worker, or for the first attempt to end.
     Queued,
-    /// Its PV is saved, or it is a populator's or another provisioner's to serve.
+    /// Its PV is saved.
+    Binding,
+    /// For a pod, a populator or another provisioner.
     Elsewhere,
     Class,
     Invalid,
     Source,
     Topology,
     Secret,
-    Capacity,
+    /// In node deployment, for some node to take it.
+    Race,
     Driver,
     DriverError,
     Rights,
@@ -40,7 +43,7 @@ impl Waiting {
         (Self::Source, "source"),
         (Self::Topology, "topology"),
         (Self::Secret, "secret"),
-        (Self::Capacity, "capacity"),
+        (Self::Race, "no_node"),
         (Self::Driver, "driver_down"),
         (Self::DriverError, "driver_error"),
         (Self::Rights, "rights"),
@@ -78,7 +81,8 @@ fn source_in_use(claim: &Claim) -> Option<Source> {
 
 fn decides_alike(old: &Claim, new: &Claim) -> bool {
     let marks = [names::SELECTED_NODE, names::ALPHA_SELECTED_NODE, names::BETA_STORAGE_CLASS];
-    old.spec == new.spec && marks.iter().all(|key| old.metadata.annotation(key) == new.metadata.annotation(key))
+    old.spec == new.spec
+        && marks.iter().all(|key| old.metadata.annotation(key) == new.metadata.annotation(key))
 }
 
 impl Claims {
@@ -91,7 +95,13 @@ impl Claims {
     }
 
     /// `None` if the claim is gone.
-    pub fn set(&mut self, uid: &str, claim: Option<Claim>, ownership: &Ownership, now: Instant) -> ClaimChange {
+    pub fn set(
+        &mut self,
+        uid: &str,
+        claim: Option<Claim>,
+        ownership: &Ownership,
+        now: Instant,
+    ) -> ClaimChange {
         let is_wanted = claim.as_ref().is_some_and(|claim| ownership.wants(claim));
         let source = claim.as_ref().and_then(source_in_use);
         let new = claim.filter(|_| is_wanted || source.is_some()).map(|mut claim| {
@@ -101,9 +111,12 @@ impl Claims {
         });
         let before = self.rows.get(uid).and_then(|old| old.waiting.zip(Some(old.since)));
         let (waiting, since) = before.unwrap_or((Waiting::Queued, now));
-        let old = self.rows.set(uid, new.clone().map(|claim| Row { claim, waiting: is_wanted.then_some(waiting), since }));
+        let old = self
+            .rows
+            .set(uid, new.clone().map(|claim| Row { claim, waiting: is_wanted.then_some(waiting), since }));
 
-        let mut change = ClaimChange { needs_attempt: is_wanted != before.is_some(), ..ClaimChange::default() };
+        let mut change =
+            ClaimChange { needs_attempt: is_wanted != before.is_some(), ..ClaimChange::default() };
         if let (Some(old), Some(new), true) = (&old, &new, is_wanted) {
             change.needs_attempt |= !decides_alike(&old.claim, new);
             change.annotations_changed = old.claim.metadata.annotations != new.metadata.annotations;
@@ -111,10 +124,15 @@ impl Claims {
         match (old.and_then(|old| source_in_use(&old.claim).zip(Some(old.claim))), source) {
             (_, Some(source)) => _ = self.readers.entry(source).or_default().insert(uid.into()),
             (Some((source, claim)), None) => {
-                if self.readers.get_mut(&source).is_some_and(|readers| readers.remove(uid) && readers.is_empty()) {
+                if self
+                    .readers
+                    .get_mut(&source)
+                    .is_some_and(|readers| readers.remove(uid) && readers.is_empty())
+                {
                     self.readers.remove(&source);
                 }
-                change.released = Some((source, claim.provisioner().is_some_and(|name| ownership.answers_to(name))));
+                change.released =
+                    Some((source, claim.provisioner().is_some_and(|name| ownership.answers_to(name))));
             }
             (None, None) => {}
         }

@@ -2,12 +2,19 @@
 
 mod attachments;
 mod claims;
+mod classes;
 mod nodes;
 mod table;
 mod volumes;
 
 pub use attachments::Attachments;
-pub use claims::{ClaimChange, Claims, Waiting};
-pub use nodes::Nodes;
-pub use table::Table;
-pub use volumes::Volumes;
+pub use claims::{Row, Waiting};
+
+#[derive(Default)]
+pub struct View {
+    pub claims: claims::Claims,
+    pub volumes: volumes::Volumes,
+    pub classes: classes::Classes,
+    pub attachments: Attachments,
+    pub nodes: nodes::Nodes,
+}

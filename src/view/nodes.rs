@@ -41,7 +41,8 @@ impl Nodes {
 
     /// `None` if the Node is gone. Says whether anything that we keep has changed.
     pub fn set_node(&mut self, name: &str, labels: Option<Map>) -> bool {
-        let kept = |labels: Map| labels.into_iter().filter(|(key, _)| self.kept_labels.contains(key)).collect();
+        let kept =
+            |labels: Map| labels.into_iter().filter(|(key, _)| self.kept_labels.contains(key)).collect();
         let new: Option<Term> = labels.map(kept);
         let changed = self.labels.get(name) != new.as_ref();
         self.labels.set(name, new);
@@ -81,12 +82,9 @@ impl Nodes {
         any
     }
 
-    pub fn has_node(&self, name: &str) -> bool {
-        self.labels.get(name).is_some()
-    }
-
-    pub fn has_csi_node(&self, name: &str) -> bool {
-        self.registrations.get(name).is_some()
+    /// Both the Node and its CSINode are there.
+    pub fn is_complete(&self, name: &str) -> bool {
+        self.labels.get(name).is_some() && self.registrations.get(name).is_some()
     }
 
     /// One segment for each distinct way in which the driver is registered and the node labelled.
@@ -111,12 +109,17 @@ impl topology::Nodes for Nodes {
 
     /// The commonest set, so that the answer is the same on every replica and changes once in a driver's upgrade.
     fn usual_keys(&self) -> Option<&[String]> {
-        self.key_sets.iter().filter(|(keys, _)| !keys.is_empty()).max_by_key(|(_, count)| **count).map(|(keys, _)| &**keys)
+        self.key_sets
+            .iter()
+            .filter(|(keys, _)| !keys.is_empty())
+            .max_by_key(|(_, count)| **count)
+            .map(|(keys, _)| &**keys)
     }
 
     fn cluster(&self, keys: &[String]) -> Terms {
         let gather = || {
-            let distinct: BTreeSet<Term> = self.labels.iter().filter_map(|(_, labels)| project(labels, keys)).collect();
+            let distinct: BTreeSet<Term> =
+                self.labels.iter().filter_map(|(_, labels)| project(labels, keys)).collect();
             topology::sorted(distinct.into_iter().collect())
         };
         self.clusters.borrow_mut().entry(keys.to_vec()).or_insert_with(gather).clone()

@@ -15,6 +15,7 @@ pub struct Volumes {
     /// Digests of a disk and of the name of a PV that stands for it. A match is only a reason to look closer.
     disks: BTreeSet<(u32, u32)>,
     chores: Table<Task>,
+    was_listed: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -24,20 +25,26 @@ struct Task {
 }
 
 fn disk_entry(volume: &Volume, driver: &str) -> Option<(u32, u32)> {
-    Disk::of_volume(driver, volume).map(|disk| (digest(&disk.name) as u32, digest(&volume.metadata.name) as u32))
+    Disk::of_volume(driver, volume)
+        .map(|disk| (digest(&disk.name) as u32, digest(&volume.metadata.name) as u32))
 }
 
 impl Volumes {
-    pub fn begin_list(&mut self) {
+    /// Says whether there has been a list before.
+    pub fn begin_list(&mut self) -> bool {
         self.names.clear();
         self.disks.clear();
         self.chores.begin_list();
+        std::mem::replace(&mut self.was_listed, true)
     }
 
-    pub fn end_list(&mut self) {
+    /// Returns the PVs that have a chore, or had one until now.
+    pub fn end_list(&mut self) -> Vec<Rc<str>> {
+        let names = self.with_chores();
         for name in self.chores.vanished() {
             self.chores.set(&name, None);
         }
+        names
     }
 
     /// Says whether the PV's chore has changed.
@@ -74,10 +81,6 @@ impl Volumes {
 
     pub fn chore(&self, name: &str) -> Option<Chore> {
         self.chores.get(name).map(|task| task.chore)
-    }
-
-    pub fn drop_chore(&mut self, name: &str) {
-        self.chores.set(name, None);
     }
 
     pub fn with_chores(&self) -> Vec<Rc<str>> {

@@ -23,7 +23,9 @@ mod tests {
     #[test]
     fn doubles_and_never_passes_the_longest() {
         let delays = RetryDelays { first: Duration::from_secs(1), longest: Duration::from_secs(300) };
-        for (earlier, least, most) in [(0, 1.0, 1.1), (3, 8.0, 8.8), (9, 270.0, 300.0), (u32::MAX, 270.0, 300.0)] {
+        for (earlier, least, most) in
+            [(0, 1.0, 1.1), (3, 8.0, 8.8), (9, 270.0, 300.0), (u32::MAX, 270.0, 300.0)]
+        {
             let seconds = backoff(delays, earlier).as_secs_f64();
             assert!((least..=most).contains(&seconds), "{seconds} s after {earlier} failures");
         }

@@ -4,6 +4,7 @@ mod delay;
 mod queue;
 mod schedule;
 mod signal;
+mod tasks;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -12,6 +13,7 @@ use k8s_openapi::jiff::Timestamp;
 pub use queue::Queue;
 pub use schedule::Next;
 pub use signal::Signal;
+pub use tasks::{finish_all, run_all};
 
 /// The wall clock. Intervals are measured on tokio's clock instead.
 pub type Clock = fn() -> Timestamp;

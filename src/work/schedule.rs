@@ -25,6 +25,8 @@ pub enum Next {
 impl Next {
     /// For work that waits for a wake-up. The timer is only a safety net.
     pub const IDLE: Self = Self::After(Duration::from_mins(15));
+    /// For a race that was lost, and is unlikely to be lost again.
+    pub const SOON: Self = Self::After(Duration::from_millis(100));
     const LONGEST_POLL: Duration = Duration::from_secs(14);
 }
 
@@ -121,7 +123,8 @@ impl<K: Ord + Clone, T: Ord + Clone> Schedule<K, T> {
         self.turn += 1;
         self.stop_listening(&key);
         let state = &mut self.entries.get_mut(&key)?.state;
-        let State::Ready { since } = std::mem::replace(state, State::Running { since: now, woken: false }) else {
+        let State::Ready { since } = std::mem::replace(state, State::Running { since: now, woken: false })
+        else {
             return None;
         };
         Some((key, now - since))

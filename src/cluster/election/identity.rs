@@ -21,7 +21,8 @@ pub struct Identity {
 impl Identity {
     pub fn claim(hostname: &str, lease: &Key) -> Self {
         let prefix = format!("csi-provisioner/{}", stable_digest(lease.to_string().as_bytes()));
-        let bind = |slot| UnixListener::bind_addr(&SocketAddr::from_abstract_name(format!("{prefix}/{slot}"))?);
+        let bind =
+            |slot| UnixListener::bind_addr(&SocketAddr::from_abstract_name(format!("{prefix}/{slot}"))?);
         let free = (0..SLOTS).find_map(|slot| Some((slot, Some(bind(slot).ok()?))));
         // Where abstract sockets are not allowed, being unique matters more than resuming.
         let (number, _slot) = free.unwrap_or_else(|| (fastrand::u32(SLOTS..), None));

@@ -17,7 +17,7 @@ use super::error::{ApiResult, Fault};
 use super::feed::{Feed, Update};
 use super::rights::Rights;
 use crate::config::Election;
-use crate::model::{Key, Kind, Lease, LeaseSpec};
+use crate::model::{Key, Kind, Lease, LeaseSpec, Reference};
 use crate::observe::health::{Concern, Health};
 use crate::observe::metrics::METRICS;
 use crate::work::{Clock, Signal};
@@ -45,6 +45,18 @@ impl Lead {
     pub fn epoch(&self) -> Epoch {
         Epoch::of(&self.lease.borrow())
     }
+
+    pub fn reference(&self) -> Reference {
+        let meta = self.lease.borrow().metadata.clone();
+        Reference {
+            kind: "Lease".into(),
+            api_version: "coordination.k8s.io/v1".into(),
+            namespace: meta.namespace.unwrap_or_default(),
+            name: meta.name.unwrap_or_default(),
+            uid: meta.uid.unwrap_or_default(),
+            resource_version: meta.resource_version.unwrap_or_default(),
+        }
+    }
 }
 
 enum Try {
@@ -55,7 +67,7 @@ enum Try {
 impl Elector<'_> {
     pub async fn acquire(&self, rights: &Rights) -> Lead {
         info!(lease = %self.key, identity = self.identity, "Attempting to acquire leader lease");
-        let (feed, changed) = (Feed::new(Duration::from_secs(30)), Signal::default());
+        let (feed, changed) = (Feed::new(Kind::Lease, Duration::from_secs(30)), Signal::default());
         let watch = async {
             rights.changed.until(|| rights.holds("watch", Kind::Lease)).await;
             let Key { namespace, name } = self.key.clone();
@@ -143,7 +155,8 @@ impl Elector<'_> {
         let mut failed_before = false;
         loop {
             let safe_until = Instant::now() + rules::safe_span(self.settings);
-            let renewed = rules::held(lead.lease.borrow().clone(), self.identity, self.settings, (self.clock)());
+            let renewed =
+                rules::held(lead.lease.borrow().clone(), self.identity, self.settings, (self.clock)());
             let error = match self.api.put_lease(&renewed).await {
                 Ok(lease) => {
                     lead.lease.replace(lease);

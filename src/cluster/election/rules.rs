@@ -94,7 +94,8 @@ mod tests {
     use super::*;
 
     fn settings(duration: f64) -> Election {
-        let [lease_duration, renew_deadline, retry_period] = [duration, 10.0, 5.0].map(Duration::from_secs_f64);
+        let [lease_duration, renew_deadline, retry_period] =
+            [duration, 10.0, 5.0].map(Duration::from_secs_f64);
         Election { lease_duration, renew_deadline, retry_period, labels: [("a".into(), "b".into())].into() }
     }
 

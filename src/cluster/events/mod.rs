@@ -21,7 +21,8 @@ use crate::work::{Clock, Signal, backoff};
 const MOST_WAITING: usize = 25_000;
 /// How long an event gives way to attempts that are under way.
 const LONGEST_COURTESY: Duration = Duration::from_millis(200);
-const DELAYS: RetryDelays = RetryDelays { first: Duration::from_millis(250), longest: Duration::from_secs(5) };
+const DELAYS: RetryDelays =
+    RetryDelays { first: Duration::from_millis(250), longest: Duration::from_secs(5) };
 const TRIES: u32 = 15;
 
 pub struct Recorder {
@@ -54,7 +55,13 @@ impl Recorder {
         self.record(about, false, reason, message, None);
     }
 
-    pub fn normal_from(&self, component: &'static str, about: Reference, reason: &'static str, message: String) {
+    pub fn normal_from(
+        &self,
+        component: &'static str,
+        about: Reference,
+        reason: &'static str,
+        message: String,
+    ) {
         self.record(about, false, reason, message, Some(component));
     }
 
@@ -98,7 +105,8 @@ impl Recorder {
             let (since, occurrence) = self.changed.until_some(|| self.waiting.borrow_mut().pop_front()).await;
             self.sending.set(true);
             if since.elapsed() < LONGEST_COURTESY {
-                _ = timeout_at(since + LONGEST_COURTESY, self.changed.until(|| self.attempts.get() == 0)).await;
+                _ = timeout_at(since + LONGEST_COURTESY, self.changed.until(|| self.attempts.get() == 0))
+                    .await;
             }
             if let Some(event) = correlator.correlate(occurrence, &self.component)
                 && let Err(error) = deliver(api, event).await

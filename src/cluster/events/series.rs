@@ -60,7 +60,8 @@ impl Correlator {
         }
 
         let digest = digest(&message);
-        let index = topic.series.iter().position(|series| series.message == digest).unwrap_or(topic.series.len());
+        let index =
+            topic.series.iter().position(|series| series.message == digest).unwrap_or(topic.series.len());
         let index = index.min(DISTINCT_MESSAGES - 1);
         if index == topic.series.len() {
             topic.series.reserve_exact(1);
@@ -102,7 +103,8 @@ mod tests {
     fn say(correlator: &mut Correlator, message: &str, second: i64) -> Option<Event> {
         let about = Reference { name: "data".into(), uid: "1".into(), ..Reference::default() };
         let at = Timestamp::from_second(second).unwrap();
-        let occurrence = Occurrence { about, is_warning: true, reason: "R", message: message.into(), component: None, at };
+        let occurrence =
+            Occurrence { about, is_warning: true, reason: "R", message: message.into(), component: None, at };
         correlator.correlate(occurrence, "us")
     }
 

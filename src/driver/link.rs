@@ -1,0 +1,106 @@
+//! Keeps a session with the driver, through late starts, restarts and hangs.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use super::session::{Endpoint, Profile, Session};
+use crate::config::RetryDelays;
+use crate::observe::health::{Concern, Health};
+use crate::observe::metrics::METRICS;
+use crate::work::{Clock, Signal, backoff};
+
+const DELAYS: RetryDelays = RetryDelays { first: Duration::from_millis(50), longest: Duration::from_secs(1) };
+const NOT_YET: &str = "the first handshake has not ended";
+
+pub struct Link {
+    session: RefCell<Result<Rc<dyn Session>, String>>,
+    /// From the last handshake, also while there is no session.
+    profile: RefCell<Option<Profile>>,
+    pub changed: Signal,
+}
+
+impl Default for Link {
+    fn default() -> Self {
+        Self {
+            session: RefCell::new(Err(NOT_YET.into())),
+            profile: RefCell::default(),
+            changed: Signal::default(),
+        }
+    }
+}
+
+impl Link {
+    /// The error says why there is none.
+    pub fn session(&self) -> Result<Rc<dyn Session>, String> {
+        self.session.borrow().clone()
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.session.borrow().is_ok()
+    }
+
+    pub async fn profile(&self) -> Profile {
+        self.changed.until_some(|| self.profile.borrow().clone()).await
+    }
+
+    pub async fn until_profile_is_not(&self, known: &Profile) {
+        self.changed.until(|| self.profile.borrow().as_ref() != Some(known)).await;
+    }
+
+    pub async fn until_down_for(&self, span: Duration) {
+        loop {
+            self.changed.until(|| !self.is_up()).await;
+            if timeout(span, self.changed.until(|| self.is_up())).await.is_err() {
+                return;
+            }
+        }
+    }
+
+    /// Returns only if another driver answers at the socket, and says so.
+    pub async fn maintain(&self, endpoint: &dyn Endpoint, health: &Health, clock: Clock) -> String {
+        health.set("driver", Some(Concern::Fault(NOT_YET.into())));
+        let (mut failures, mut since) = (0, clock());
+        loop {
+            let cause = match endpoint.connect().await {
+                Err(cause) => cause,
+                Ok(session) => {
+                    if let Err(change) = self.adopt(&session) {
+                        return change;
+                    }
+                    health.set("driver", None);
+                    let cause = session.lost().await;
+                    (failures, since) = (0, clock());
+                    cause
+                }
+            };
+            if self.session.replace(Err(cause.clone())).err().as_ref() != Some(&cause) {
+                warn!(cause, "The driver is unavailable; trying again until it answers");
+                health.set("driver", Some(Concern::Fault(format!("{cause} (unavailable since {since:.0})"))));
+                METRICS.driver_connected.set(0.0);
+                self.changed.raise();
+            }
+            sleep(backoff(DELAYS, failures)).await;
+            failures = failures.saturating_add(1);
+        }
+    }
+
+    fn adopt(&self, session: &Rc<dyn Session>) -> Result<(), String> {
+        let profile = session.profile();
+        if let Some(before) = self.profile.borrow().as_ref().filter(|before| before.name != profile.name) {
+            return Err(format!(
+                "the driver's name has changed from {:?} to {:?}",
+                before.name, profile.name
+            ));
+        }
+        info!(driver = profile.name, "Connected to the CSI driver");
+        self.profile.replace(Some(profile.clone()));
+        *self.session.borrow_mut() = Ok(session.clone());
+        METRICS.driver_connected.set(1.0);
+        self.changed.raise();
+        Ok(())
+    }
+}

@@ -1,0 +1,130 @@
+//! Sends the pinned request, and acts on the outcome.
+
+use std::rc::Rc;
+
+use tonic::Code;
+use tracing::warn;
+
+use super::pin::{Origin, Pin};
+use super::{Attempt, Hold, Made, Stage};
+use crate::driver::{CallError, csi};
+use crate::journal::Closing;
+use crate::plan::outcome::{Failure, classify};
+use crate::plan::volume;
+use crate::view::Waiting;
+use crate::work::Next;
+
+impl Attempt<'_> {
+    pub(super) async fn call(&mut self, pin: &Rc<Pin>) -> Result<Stage, Hold> {
+        let (journal, is_repeat) = (&self.tenure.journal, pin.is_sent());
+        self.session()?;
+        if pin.calls.get() > 0 {
+            self.refresh_secret(pin).await;
+        }
+        // Without an election another pod may have settled the intent, and even deleted the volume.
+        if is_repeat && self.base.config.election.is_none() && journal.availability().outage().is_none() {
+            self.look_again().await?;
+        }
+        if journal.marks(&pin.ticket).is_none() {
+            return Ok(self.give_up(pin).await);
+        }
+        if self.tenure.claims.is_closed() {
+            return Err(Hold::quiet(Waiting::Queued, Next::Retry));
+        }
+
+        let (session, secret) = (self.session()?, pin.secret.borrow().clone());
+        journal.note_sent(&pin.ticket);
+        pin.calls.set(pin.calls.get().saturating_add(1));
+        match session.create_volume(pin.intent.request(&pin.parameters), &secret, pin.intent.in_tree).await {
+            Ok(Some(reply)) if !reply.volume_id.is_empty() => Ok(self.accept(pin, reply)),
+            Ok(_) => Err(self.still_open(pin, "the driver answered OK without a volume id", "")),
+            Err(error) => self.refused(pin, &error, is_repeat).await,
+        }
+    }
+
+    pub(super) async fn refresh_secret(&self, pin: &Pin) {
+        if let Ok(secret) = self.read_secret(&pin.intent).await {
+            pin.secret.replace(secret);
+        }
+    }
+
+    pub(super) async fn look_again(&self) -> Result<(), Hold> {
+        match self.tenure.journal.look_again().await {
+            true => Ok(()),
+            false => {
+                Err(Hold::polled(Waiting::Api, "the journal cannot be read, so the request has to wait"))
+            }
+        }
+    }
+
+    fn accept(&self, pin: &Rc<Pin>, reply: csi::Volume) -> Stage {
+        let version = self.claim.as_ref().map_or("", |claim| &claim.metadata.resource_version);
+        match volume::build(&pin.intent, &reply, &self.base.ownership.maker(&self.base.identity), version) {
+            Ok(mut volume) => {
+                if let Origin::Recovered { class_policy } = &pin.origin
+                    && volume.has_delete_policy()
+                {
+                    volume.spec.persistent_volume_reclaim_policy.clone_from(class_policy);
+                }
+                Stage::Save(pin.clone(), Rc::new(Made { reply, volume }))
+            }
+            Err(cause) => Stage::Discard(pin.clone(), Rc::new(reply), cause),
+        }
+    }
+
+    async fn refused(&mut self, pin: &Pin, error: &CallError, is_repeat: bool) -> Result<Stage, Hold> {
+        let (journal, intent) = (&self.tenure.journal, &pin.intent);
+        let was_open = is_repeat || journal.marks(&pin.ticket).is_some_and(|marks| marks.shared);
+        let failure = classify(error, intent, was_open);
+        if failure == Failure::Open {
+            let limit = format!(" within --timeout={:?}", self.base.config.timeout);
+            let limit = if error.code == Code::DeadlineExceeded { limit.as_str() } else { "" };
+            return Err(self.still_open(pin, &error.to_string(), limit));
+        }
+
+        if was_open {
+            self.lose_sight_of(pin, "a final error ended a request that had gone unanswered");
+        }
+        journal.close(&pin.ticket, if was_open { Closing::Settled } else { Closing::NothingMade });
+        Ok(match (failure, &intent.node) {
+            (Failure::Reschedule, Some(node)) => Stage::Reschedule(node.clone(), error.to_string()),
+            (Failure::Infeasible, _) => {
+                let warning = format!(
+                    "Volume provisioning failed with infeasible error. Retries will be delayed. {error}"
+                );
+                Stage::Ended(
+                    Hold::failed(Waiting::DriverError, warning)
+                        .then(Next::After(self.base.config.retry.longest)),
+                )
+            }
+            _ => Stage::Ended(Hold::failed(Waiting::DriverError, error.to_string())),
+        })
+    }
+
+    fn still_open(&self, pin: &Pin, cause: &str, limit: &str) -> Hold {
+        let (tries, volume) = (pin.calls.get(), &pin.intent.volume);
+        let warning = format!(
+            "{cause}; try {tries} of CreateVolume was not settled{limit}. The volume {volume} may exist, so the same \
+             request will be repeated"
+        );
+        Hold::failed(Waiting::DriverError, warning)
+    }
+
+    /// Someone else has closed the intent: another pod, or an operator.
+    async fn give_up(&mut self, pin: &Pin) -> Stage {
+        if pin.calls.get() > 0 {
+            let volume = self.read_volume(&pin.intent.volume).await.ok().flatten();
+            if !volume.is_some_and(|volume| self.base.ownership.fulfils(&volume, &pin.intent)) {
+                self.lose_sight_of(pin, "its intent was dropped while the request was unanswered");
+            }
+        }
+        Stage::Examine
+    }
+
+    /// A claim that is still waiting will most likely get that very volume, so the full warning is held back.
+    fn lose_sight_of(&mut self, pin: &Pin, cause: &str) {
+        let intent = &pin.intent;
+        warn!(volume = intent.volume, claim = %intent.claim, cause, "A volume may be orphaned unless its claim gets it");
+        self.memory.unaccounted = Some(intent.clone());
+    }
+}

@@ -1,0 +1,199 @@
+//! Whether a claim needs a volume from us now, and if so, opening its intent.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::pin::{Origin, Pin};
+use super::prepare::Prepared;
+use super::{Attempt, Hold, Stage};
+use crate::cluster::feed::Feed;
+use crate::cluster::needs::uses_topology;
+use crate::config::JournalMode;
+use crate::driver::Session;
+use crate::model::{Claim, Class, Key, Kind, Volume};
+use crate::plan::ownership::assigned_node;
+use crate::plan::source::Content;
+use crate::tenure::Topic;
+use crate::view::Waiting;
+use crate::work::{Next, digest};
+
+/// A class made together with its claim may reach us a moment later.
+const CLASS_GRACE: Duration = Duration::from_secs(5);
+
+impl Attempt<'_> {
+    pub(super) async fn examine(&mut self) -> Result<Stage, Hold> {
+        if let Some((ticket, intent)) = self.tenure.journal.open_for(&self.uid) {
+            return Ok(Stage::Recover(ticket, intent));
+        }
+        let Some(claim) = self.claim.clone() else {
+            self.require(&self.tenure.feeds.claims)?;
+            return Err(Hold::NOT_OURS);
+        };
+        // From here on the claim counts as started, and keeps its source.
+        self.tenure.view.borrow_mut().claims.set_waiting(&self.uid, Waiting::Queued);
+        let class = self.class_of(&claim)?;
+        if let Some(node) = self.base.config.node.as_ref().filter(|_| assigned_node(&claim).is_none()) {
+            return Err(self.race(node, &claim, &class).await);
+        }
+        self.require_turn(&claim, &class).await?;
+        self.require_means()?;
+
+        let message =
+            format!("External provisioner is provisioning volume for claim \"{}\"", claim.metadata.key());
+        self.tell("Provisioning", message);
+        let content = self.content_of(&claim).await?;
+        if content == Content::Populator {
+            self.tell_of_populator();
+            return Err(Hold::NOT_OURS);
+        }
+        if let Some(reschedule) = self.check_selected_node(&claim).await? {
+            return Ok(reschedule);
+        }
+        let prepared = self.prepare(&claim, &class, content).await?;
+        prepared.cautions.iter().for_each(|caution| self.caution(caution.clone()));
+        self.protect_source(&prepared).await?;
+        self.open(prepared)
+    }
+
+    /// Holds the claim until the feed has been listed, and says why if that keeps failing.
+    pub(super) fn require(&self, feed: &Feed) -> Result<(), Hold> {
+        if feed.is_listed() {
+            return Ok(());
+        }
+        self.listen(Topic::Feed(feed.kind));
+        let waiting = if feed.complaint().is_some() { Waiting::Api } else { Waiting::Queued };
+        Err(Hold { waiting, warning: feed.complaint(), next: Next::IDLE })
+    }
+
+    pub(super) fn find_class(&self, name: &str) -> Result<Option<Rc<Class>>, Hold> {
+        self.require(&self.tenure.feeds.classes)?;
+        self.listen(Topic::Class(digest(name)));
+        Ok(self.tenure.view.borrow().classes.get(name))
+    }
+
+    pub(super) fn class_of(&self, claim: &Claim) -> Result<Rc<Class>, Hold> {
+        let name = claim.class_name();
+        match self.find_class(name)? {
+            Some(class) if self.base.ownership.answers_to(&class.provisioner) => Ok(class),
+            Some(class) => {
+                tracing::debug!(
+                    class = name,
+                    class.provisioner,
+                    "The claim's class is another provisioner's"
+                );
+                Err(Hold::NOT_OURS.then(Next::IDLE))
+            }
+            // Every node's instance sees an unassigned claim, and one warning from each would be a flood.
+            None if self.base.config.node.is_some() && assigned_node(claim).is_none() => {
+                Err(Hold::quiet(Waiting::Class, Next::IDLE))
+            }
+            None if self.waited() < CLASS_GRACE => Err(Hold::quiet(Waiting::Class, Next::After(CLASS_GRACE))),
+            None => {
+                let warning =
+                    format!("storageclass {name:?} not found; the claim goes on once it is created again");
+                Err(Hold::failed(Waiting::Class, warning).then(Next::IDLE))
+            }
+        }
+    }
+
+    /// The claim is ready for a volume and has none, and the view knows enough to place one.
+    pub(super) async fn require_turn(&mut self, claim: &Claim, class: &Class) -> Result<(), Hold> {
+        if class.waits_for_consumer() && assigned_node(claim).is_none() {
+            return Err(Hold::NOT_OURS);
+        }
+        let (config, feeds) = (&self.base.config, &self.tenure.feeds);
+        if uses_topology(config, &self.base.profile) && config.node.is_none() {
+            self.require(&feeds.registrations)?;
+            self.require(&feeds.nodes)?;
+        }
+        let name = config.naming.volume(&self.uid);
+        let is_ruled_out = || feeds.volumes.is_listed() && !self.tenure.view.borrow().volumes.has_name(&name);
+        // One at a time, since the list may end any moment and make the other requests needless.
+        let _turn = if feeds.volumes.is_listed() { None } else { Some(self.lookup.lock().await) };
+        if is_ruled_out() {
+            return Ok(());
+        }
+        self.require_no_volume(&name).await
+    }
+
+    pub(super) async fn require_no_volume(&mut self, name: &str) -> Result<(), Hold> {
+        let Some(volume) = self.read_volume(name).await? else { return Ok(()) };
+        if volume.claim_uid() == Some(&self.uid) {
+            self.account_for(&volume);
+            return Err(Hold::SERVED);
+        }
+        let mut warning = format!("the PV {name} exists, and is not this claim's; create the claim again");
+        if self.base.config.naming.uid_length.is_some() {
+            warning += ", and raise --volume-name-uuid-length so that names do not collide";
+        }
+        Err(Hold::invalid(warning))
+    }
+
+    pub(super) async fn read_volume(&self, name: &str) -> Result<Option<Volume>, Hold> {
+        self.listen(Topic::VolumeDeleted(digest(name)));
+        let read = self.base.api.get::<Volume>(&Key::global(name)).await;
+        read.map_err(|error| Hold::api(format_args!("cannot tell whether the PV {name} exists"), &error))
+    }
+
+    /// A volume that is started now can be made, recorded and saved.
+    fn require_means(&self) -> Result<(), Hold> {
+        let journal = &self.tenure.journal;
+        if !self.base.rights.are_basics_asked() {
+            self.listen(Topic::Rights);
+            return Err(Hold::quiet(Waiting::Queued, Next::IDLE));
+        }
+        if journal.is_loading() {
+            return Err(Hold::quiet(Waiting::Journal, Next::IDLE));
+        }
+        if self.base.rights.lacks("create", Kind::Volume) {
+            let warning = "the provisioner may not create persistentvolumes, so it starts no volume; its \
+                           administrator can get the missing rule from `csi-provisioner doctor`";
+            return Err(Hold::failed(Waiting::Rights, warning).then(Next::IDLE));
+        }
+        if let Some(cause) = journal.availability().outage() {
+            self.do_without_journal(cause)?;
+        }
+        self.session().map(drop)
+    }
+
+    pub(super) fn do_without_journal(&self, cause: &str) -> Result<(), Hold> {
+        if self.base.config.journal != JournalMode::Required {
+            return Ok(());
+        }
+        let warning =
+            format!("no volume is started, since --journal=required and the journal is out of use: {cause}");
+        Err(Hold::polled(Waiting::Journal, warning))
+    }
+
+    pub(super) fn session(&self) -> Result<Rc<dyn Session>, Hold> {
+        self.listen(Topic::DriverConnected);
+        let down = |cause| {
+            Hold::failed(Waiting::Driver, format!("waiting for the driver: {cause}")).then(Next::IDLE)
+        };
+        self.base.link.session().map_err(down)
+    }
+
+    fn open(&self, Prepared { intent, parameters, secret, .. }: Prepared) -> Result<Stage, Hold> {
+        let journal = &self.tenure.journal;
+        // Whatever has overtaken us has also asked for another attempt.
+        if journal.open_for(&self.uid).is_some()
+            || self.tenure.view.borrow().claims.wanted(&self.uid).is_none()
+        {
+            return Err(Hold::quiet(Waiting::Queued, Next::Retry));
+        }
+        if self.base.config.naming.uid_length.is_some()
+            && journal.any_open(|other| other.volume == intent.volume)
+        {
+            self.listen(Topic::Settled(digest(&intent.volume)));
+            return Err(Hold::invalid(format!(
+                "another claim is being given the volume name {}; raise --volume-name-uuid-length",
+                intent.volume
+            )));
+        }
+        let intent = Rc::new(intent);
+        let ticket = journal.open(intent.clone());
+        Ok(Stage::Record(Pin::new(ticket, intent, parameters, secret, Origin::Own(Instant::now()))))
+    }
+}

@@ -1,0 +1,153 @@
+//! A claim's way to its PV, as a `Stage` with one step function.
+//!
+//! ```text
+//! Examine ──► Record ──► Call ──► Save
+//!  │  └► Recover ─┘        ├────► Discard
+//!  └───────────────────────┴────► Reschedule
+//! ```
+//!
+//! A step that cannot go on returns a `Hold`. From `Record` on there is an intent, and the next attempt resumes at
+//! the same stage, whatever has become of the claim.
+
+mod call;
+mod examine;
+mod hold;
+mod pin;
+mod prepare;
+mod race;
+mod record;
+mod recover;
+mod report;
+mod reschedule;
+mod settle;
+mod source;
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+
+use self::hold::Hold;
+use self::pin::Pin;
+use self::race::Race;
+use crate::driver::csi;
+use crate::journal::Ticket;
+use crate::model::{Claim, Volume};
+use crate::plan::intent::Intent;
+use crate::tenure::{Base, Tenure, Topic};
+use crate::work::Next;
+
+#[derive(Default)]
+enum Stage {
+    #[default]
+    Examine,
+    /// The journal has an intent that this spell of work did not open.
+    Recover(Ticket, Rc<Intent>),
+    /// Nothing is sent until the intent is stored.
+    Record(Rc<Pin>),
+    Call(Rc<Pin>),
+    Save(Rc<Pin>, Rc<Made>),
+    /// The driver has made a volume that the claim cannot use, for this reason.
+    Discard(Rc<Pin>, Rc<csi::Volume>, String),
+    /// The selected node will not do, for this reason.
+    Reschedule(String, String),
+    /// No intent is open, and the next attempt starts afresh.
+    Ended(Hold),
+}
+
+struct Made {
+    reply: csi::Volume,
+    volume: Volume,
+}
+
+/// What is remembered of a claim between attempts.
+#[derive(Default)]
+struct Memory {
+    stage: Stage,
+    race: Race,
+    /// A request that went unanswered and then got a final error. CSI does not promise that it left no volume.
+    unaccounted: Option<Rc<Intent>>,
+}
+
+struct Attempt<'a> {
+    tenure: &'a Tenure,
+    base: &'a Base,
+    /// Held while asking for one PV by name before all are listed.
+    lookup: &'a Mutex<()>,
+    uid: Rc<str>,
+    /// As it was when the attempt began. `None` if it is gone, bound or not ours.
+    claim: Option<Rc<Claim>>,
+    /// The intent last worked on, which names the claim when that is gone.
+    intent: Option<Rc<Intent>>,
+    began: Instant,
+    memory: Memory,
+}
+
+/// Returns once the queue is closed and the running attempts have ended.
+pub async fn serve(tenure: &Tenure) {
+    let (memories, lookup) = (RefCell::new(BTreeMap::<Rc<str>, Memory>::new()), Mutex::new(()));
+    let attempt = async |uid: Rc<str>| {
+        let memory = memories.borrow_mut().remove(&uid).unwrap_or_default();
+        let mut attempt = Attempt::new(tenure, &lookup, uid, memory);
+        let next = attempt.run().await;
+        if next != Next::Done {
+            memories.borrow_mut().insert(attempt.uid, attempt.memory);
+        }
+        next
+    };
+    tenure.claims.serve(tenure.base.config.workers, &attempt).await;
+}
+
+impl<'a> Attempt<'a> {
+    fn new(tenure: &'a Tenure, lookup: &'a Mutex<()>, uid: Rc<str>, memory: Memory) -> Self {
+        let claim = tenure.view.borrow().claims.wanted(&uid).map(|row| row.claim.clone());
+        Self { tenure, base: &tenure.base, lookup, uid, claim, intent: None, began: Instant::now(), memory }
+    }
+
+    async fn run(&mut self) -> Next {
+        let _right_of_way = self.base.events.right_of_way();
+        let mut stage = std::mem::take(&mut self.memory.stage);
+        let hold = loop {
+            if let Some(intent) = stage.intent() {
+                self.intent = Some(intent.clone());
+            }
+            match self.step(&stage).await {
+                Ok(next) => stage = next,
+                Err(hold) => break hold,
+            }
+        };
+        self.memory.stage = self.pause(stage);
+        self.report(hold)
+    }
+
+    async fn step(&mut self, stage: &Stage) -> Result<Stage, Hold> {
+        match stage {
+            Stage::Examine => self.examine().await,
+            Stage::Recover(ticket, intent) => self.recover(ticket, intent).await,
+            Stage::Record(pin) => self.record(pin).await,
+            Stage::Call(pin) => self.call(pin).await,
+            Stage::Save(pin, made) => self.save(pin, made).await,
+            Stage::Discard(pin, reply, cause) => self.discard(pin, reply, cause).await,
+            Stage::Reschedule(node, cause) => Err(self.reschedule(node, cause).await),
+            Stage::Ended(hold) => Err(hold.clone()),
+        }
+    }
+
+    fn listen(&self, topic: Topic) {
+        self.tenure.claims.listen(&self.uid, topic);
+    }
+}
+
+impl Stage {
+    fn intent(&self) -> Option<&Rc<Intent>> {
+        match self {
+            Self::Recover(_, intent) => Some(intent),
+            Self::Record(pin) | Self::Call(pin) | Self::Save(pin, _) | Self::Discard(pin, ..) => {
+                Some(&pin.intent)
+            }
+            Self::Examine | Self::Reschedule(..) | Self::Ended(_) => None,
+        }
+    }
+}

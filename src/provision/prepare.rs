@@ -1,0 +1,151 @@
+//! Gathers all that a request needs. It reads and never writes, so it also serves to try a request out.
+
+use std::rc::Rc;
+
+use super::{Attempt, Hold};
+use crate::cluster::Fault;
+use crate::model::{AttributesClass, Claim, Class, Key, Map, Meta, Secret};
+use crate::plan::intent::{Intent, Parameters};
+use crate::plan::source::Content;
+use crate::plan::topology::{self, Nodes, Placement, Wish};
+use crate::plan::{parameters, secrets};
+use crate::tenure::Topic;
+use crate::view::Waiting;
+use crate::work::digest;
+
+pub struct Prepared {
+    pub intent: Intent,
+    pub parameters: Parameters,
+    pub secret: Secret,
+    /// Of the snapshot or claim that the volume is filled from.
+    pub source: Option<Meta>,
+    /// What the claim's owner should know, though it stops nothing.
+    pub cautions: Vec<String>,
+}
+
+impl Attempt<'_> {
+    pub(super) async fn prepare(
+        &self,
+        claim: &Claim,
+        class: &Rc<Class>,
+        content: Content,
+    ) -> Result<Prepared, Hold> {
+        let class = self.translated(class).map_err(Hold::invalid)?;
+        if class.parameters.values().any(|value| value.contains("${pvc.annotations")) {
+            self.listen(Topic::Annotations(digest(&self.uid)));
+        }
+        let mut intent =
+            Intent::draft(&self.base.config, &self.base.profile, claim, &class).map_err(Hold::invalid)?;
+        let source;
+        (intent.content, source) = match content {
+            Content::From(source) => Some(self.read_source(claim, source).await?).unzip(),
+            Content::Empty | Content::Populator => (None, None),
+        };
+        if intent.topology {
+            intent.placement = self.place(&intent, &class)?;
+        }
+        intent.secrets =
+            secrets::resolve(&class.parameters, &intent.volume, &claim.metadata).map_err(Hold::invalid)?;
+        let (secret, parameters) = self.read_class_parts(&intent, &class).await?;
+        intent.digest = intent.request_digest(&parameters);
+        let cautions = self.cautions(claim, &class, &intent);
+        Ok(Prepared { intent, parameters, secret, source, cautions })
+    }
+
+    pub(super) fn translated(&self, class: &Rc<Class>) -> Result<Rc<Class>, String> {
+        match self.base.ownership.plugin.filter(|plugin| plugin.in_tree_name() == class.provisioner) {
+            Some(plugin) => plugin.translate_class(class).map(Rc::new),
+            None => Ok(class.clone()),
+        }
+    }
+
+    fn place(&self, intent: &Intent, class: &Class) -> Result<Option<Placement>, Hold> {
+        let config = &self.base.config;
+        let wish = Wish {
+            claim_name: &intent.claim.name,
+            node: intent.node.as_deref(),
+            allowed: &class.allowed_topologies,
+            strict: config.strict_topology,
+            immediate: config.immediate_topology,
+        };
+        let placed = match config.node {
+            Some(_) => topology::place_locally(
+                &wish,
+                self.base.profile.local_segment.as_ref().unwrap_or(&Map::new()),
+            ),
+            None => {
+                // A list may have begun while the source was read.
+                self.require(&self.tenure.feeds.nodes)?;
+                topology::place(&wish, &self.tenure.view.borrow().nodes)
+            }
+        };
+        placed.map_err(|cause| {
+            if intent.node.is_none() {
+                self.listen(Topic::AnyNode);
+            }
+            Hold::failed(Waiting::Topology, cause)
+        })
+    }
+
+    /// The parts of a request that no intent stores.
+    pub(super) async fn read_class_parts(
+        &self,
+        intent: &Intent,
+        class: &Class,
+    ) -> Result<(Secret, Parameters), Hold> {
+        let secret = self.read_secret(intent).await.map_err(|mut hold| {
+            if let Some((warning, key)) =
+                hold.warning.as_mut().zip(secrets::provisioner_parameter(&class.parameters))
+            {
+                *warning +=
+                    &format!(" (named by the parameter {key} of storageclass {})", class.metadata.name);
+            }
+            hold
+        })?;
+        let fixed = parameters::for_driver(&class.parameters).map_err(Hold::invalid)?;
+        let mutable = match &intent.attributes_class {
+            Some(name) => self.read_attributes(name).await?,
+            None => Map::new(),
+        };
+        Ok((secret, Parameters { fixed, mutable }))
+    }
+
+    pub(super) async fn read_secret(&self, intent: &Intent) -> Result<Secret, Hold> {
+        let Some(reference) = &intent.secrets.provisioner else { return Ok(Secret::default()) };
+        self.base.api.secret(reference).await.map_err(|error| {
+            let waiting = if error.fault == Fault::Unavailable { Waiting::Api } else { Waiting::Secret };
+            Hold::polled(waiting, error.message)
+        })
+    }
+
+    async fn read_attributes(&self, name: &str) -> Result<Map, Hold> {
+        let driver = &self.base.profile.name;
+        match self.base.api.get::<AttributesClass>(&Key::global(name)).await {
+            Ok(Some(class)) if class.driver_name == *driver => Ok(class.parameters),
+            Ok(Some(class)) => {
+                let theirs = class.driver_name;
+                let warning = format!(
+                    "VolumeAttributesClass {name} has driver {theirs}, which does not match driver name {driver}"
+                );
+                Err(Hold::polled(Waiting::Invalid, warning))
+            }
+            Ok(None) => Err(Hold::polled(
+                Waiting::Class,
+                format!("volumeattributesclasses.storage.k8s.io {name:?} not found"),
+            )),
+            Err(error) => {
+                Err(Hold::api(format_args!("cannot read the VolumeAttributesClass {name}"), &error))
+            }
+        }
+    }
+
+    fn cautions(&self, claim: &Claim, class: &Class, intent: &Intent) -> Vec<String> {
+        let ignored = claim.attributes_class().filter(|_| intent.attributes_class.is_none()).map(|name| {
+            format!("the VolumeAttributesClass {name} is ignored, since that feature gate is off in the provisioner")
+        });
+        let view = self.tenure.view.borrow();
+        let keys = view.nodes.usual_keys().filter(|_| intent.topology && intent.node.is_none());
+        let unusable = keys.and_then(|keys| topology::unusable_keys(&class.allowed_topologies, keys));
+        ignored.into_iter().chain(unusable).collect()
+    }
+}

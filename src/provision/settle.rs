@@ -1,0 +1,165 @@
+//! What becomes of a volume that the driver has made: a PV, or deletion. Both stand behind the guard.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use tracing::{info, warn};
+
+use super::pin::{Origin, Pin};
+use super::{Attempt, Hold, Made, Stage};
+use crate::cluster::Fault;
+use crate::driver::csi;
+use crate::journal::Closing;
+use crate::model::{Kind, Volume, names};
+use crate::observe::metrics::METRICS;
+use crate::plan::disk::Disk;
+use crate::plan::guard::{Verdict, judge};
+use crate::plan::volume::{RETAINED_BECAUSE, retained, volume_reference};
+use crate::safeguard::Safeguard;
+use crate::tenure::Topic;
+use crate::view::Waiting;
+use crate::work::{Next, digest};
+
+/// Too short for anyone to have found, used and kept the disk.
+const MOMENT: Duration = Duration::from_secs(10);
+
+impl Attempt<'_> {
+    pub(super) async fn save(&mut self, pin: &Rc<Pin>, made: &Made) -> Result<Stage, Hold> {
+        let driver = &self.base.profile.name;
+        // An in-tree PV may spell the disk in another way.
+        let disks = Disk::of_volume(driver, &made.volume)
+            .into_iter()
+            .chain([Disk::of_id(driver, &made.reply.volume_id)]);
+        let disks: Vec<Disk> = disks.collect();
+        let is_awaited =
+            self.is_plainly_awaited(pin) || self.read_unbound_claim(&pin.intent).await?.is_some();
+        let mut volume = match if is_awaited { Verdict::Proceed } else { self.guard(pin, &disks).await? } {
+            Verdict::Proceed => made.volume.clone(),
+            Verdict::Keep => retained(made.volume.clone()),
+            other => return self.stand_back(pin, other),
+        };
+        if self.base.rights.lacks("patch", Kind::Volume) {
+            // We could never remove it.
+            volume.metadata.finalizers.retain(|each| each != names::VOLUME_FINALIZER);
+        }
+
+        let name = &volume.metadata.name;
+        let unsaved = format!("volume {name} has been made, but its PV cannot be saved yet");
+        match self.base.api.create_volume(&volume).await {
+            Ok(()) => {}
+            Err(error) if error.fault == Fault::AlreadyExists => {
+                let namesake = self.read_volume(name).await?.ok_or_else(|| Hold::api(&unsaved, &error))?;
+                let is_for_this_claim = namesake.claim_uid() == Some(&self.uid);
+                match judge(driver, &pin.intent, &disks, &[namesake], true) {
+                    Verdict::Tracked(_) if is_for_this_claim => {}
+                    other => return self.stand_back(pin, other),
+                }
+            }
+            Err(error) => return Err(Hold::api(unsaved, &error)),
+        }
+        self.tenure.journal.close(&pin.ticket, Closing::Settled);
+        self.tenure.view.borrow_mut().volumes.note_name(name);
+        self.account_for(&volume);
+        self.tell_of_volume(&volume, is_awaited);
+        Ok(Stage::Ended(Hold::SERVED))
+    }
+
+    /// The usual case, which needs no further read: one quick call, in one attempt, for a claim that is in view.
+    fn is_plainly_awaited(&self, pin: &Pin) -> bool {
+        matches!(pin.origin, Origin::Own(opened) if opened >= self.began && opened.elapsed() < MOMENT)
+            && self.tenure.journal.marks(&pin.ticket).is_some_and(|marks| !marks.suspect && !marks.shared)
+            && self.tenure.view.borrow().claims.wanted(&self.uid).is_some()
+            && !self.tenure.doubts_its_view()
+    }
+
+    pub(super) async fn discard(
+        &mut self,
+        pin: &Rc<Pin>,
+        reply: &csi::Volume,
+        cause: &str,
+    ) -> Result<Stage, Hold> {
+        let with_cause = |hold: Hold| hold.prefixed(cause);
+        self.session().map_err(with_cause)?;
+        self.refresh_secret(pin).await;
+        match self
+            .guard(pin, &[Disk::of_id(&self.base.profile.name, &reply.volume_id)])
+            .await
+            .map_err(with_cause)?
+        {
+            Verdict::Proceed => {}
+            Verdict::Keep => {
+                let cause = format!("{cause}, and the volume is not deleted because it may hold data");
+                return self.park(&pin.ticket, &pin.intent, &cause, Next::IDLE);
+            }
+            other => return self.stand_back(pin, other),
+        }
+        let secret = pin.secret.borrow().clone();
+        self.session()?.delete_volume(&reply.volume_id, &secret, false).await.map_err(|error| {
+            let id = &reply.volume_id;
+            let warning = format!(
+                "{cause}; the volume is orphaned until deleting {id} succeeds, which is retried: {error}"
+            );
+            Hold::failed(Waiting::DriverError, warning)
+        })?;
+        self.tenure.journal.close(&pin.ticket, Closing::Settled);
+        Ok(Stage::Ended(Hold::failed(Waiting::DriverError, format!("{cause}; the volume has been deleted"))))
+    }
+
+    /// The PVs first and the journal second: a kept PV goes only after its intent, so one of the two shows it.
+    async fn guard(&self, pin: &Pin, disks: &[Disk]) -> Result<Verdict, Hold> {
+        let name = &pin.intent.volume;
+        self.listen(Topic::VolumeDeleted(digest(name)));
+        let found = self.tenure.scans.find(name, disks).await;
+        let mut others = found
+            .map_err(|error| Hold::api(format_args!("cannot tell whether a PV has volume {name}"), &error))?;
+        others.retain(|_| Safeguard::OtherVolumes.is_on());
+        self.look_again().await?;
+        let is_suspect = self.tenure.journal.marks(&pin.ticket).is_none_or(|marks| marks.suspect)
+            || disks.iter().any(|disk| self.tenure.doubt.was_kept(disk));
+        Ok(judge(&self.base.profile.name, &pin.intent, disks, &others, is_suspect))
+    }
+
+    /// Another PV is in the way, so nothing is saved or deleted.
+    fn stand_back(&self, pin: &Pin, verdict: Verdict) -> Result<Stage, Hold> {
+        let (journal, intent) = (&self.tenure.journal, &pin.intent);
+        if let Verdict::Clash(cause) = verdict {
+            journal.suspect(&pin.ticket);
+            return self.park(&pin.ticket, intent, &cause, Next::IDLE);
+        }
+        if let Verdict::Tracked(other) = verdict {
+            info!(volume = intent.volume, pv = other, "The volume already has a PV");
+        }
+        // The view may still show the claim as waiting.
+        self.tenure.doubt.raise();
+        journal.close(&pin.ticket, Closing::Settled);
+        Ok(Stage::Ended(Hold::quiet(Waiting::Queued, Next::Retry)))
+    }
+
+    fn tell_of_volume(&self, volume: &Volume, is_awaited: bool) {
+        let (name, ownership) = (&volume.metadata.name, &self.base.ownership);
+        self.count_success();
+        if is_awaited {
+            self.tell("ProvisioningSucceeded", format!("Successfully provisioned volume {name}"));
+        }
+        if let Some(cause) = volume.metadata.annotation(RETAINED_BECAUSE) {
+            warn!(volume = name, cause, "A recovered volume was saved with policy Retain");
+            METRICS.recovered_as_retain.inc();
+            let message = format!(
+                "volume {name} was saved with policy Retain because {cause}. If it holds nothing of value, set the \
+                 PV's reclaim policy to Delete"
+            );
+            self.base.events.warning(volume_reference(&volume.metadata), "VolumeRecoveredAsRetain", message);
+        }
+        if ownership.node.is_some() && volume.affinity_terms().is_none() {
+            self.caution(format!(
+                "the PV {name} has no node affinity, so any node may take its deletion on and the volume may leak; \
+                 the driver should report its topology"
+            ));
+        }
+        ownership
+            .plugin
+            .and_then(|plugin| plugin.deletion_warning(volume))
+            .into_iter()
+            .for_each(|each| self.caution(each));
+    }
+}

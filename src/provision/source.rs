@@ -1,0 +1,119 @@
+//! Reads and protects the snapshot or claim that a new volume is filled from.
+
+use super::prepare::Prepared;
+use super::{Attempt, Hold};
+use crate::cluster::{Edit, Fault, Scope};
+use crate::model::{Claim, Grant, Key, Meta, Record, Snapshot, SnapshotContent, Volume};
+use crate::plan::intent;
+use crate::plan::source::{self, Content, Source};
+use crate::tenure::Topic;
+use crate::view::Waiting;
+use crate::work::digest;
+
+/// Restores that start together race to add one finalizer.
+const TRIES_TO_PROTECT: usize = 3;
+
+fn unusable(cause: String) -> Hold {
+    Hold::polled(Waiting::Source, cause)
+}
+
+impl Attempt<'_> {
+    pub(super) async fn content_of(&self, claim: &Claim) -> Result<Content, Hold> {
+        let gate = self.base.config.gates.cross_namespace_sources;
+        let content = source::classify(claim, gate, &self.base.profile).map_err(Hold::invalid)?;
+        if let Some(namespace) = source::foreign_namespace(claim) {
+            let (mut grants, scope) =
+                (Vec::new(), Scope { namespace: Some(namespace.into()), ..Scope::default() });
+            let listed = self.base.api.list(&scope, |grant: Grant| grants.push(grant)).await;
+            listed.map_err(|error| {
+                Hold::api(format_args!("cannot read the ReferenceGrants of {namespace}"), &error)
+            })?;
+            source::check_grants(claim, &grants).map_err(unusable)?;
+        }
+        Ok(content)
+    }
+
+    pub(super) async fn read_source(
+        &self,
+        claim: &Claim,
+        source: Source,
+    ) -> Result<(intent::Content, Meta), Hold> {
+        // A release that began before this attempt may yet remove the finalizer.
+        self.tenure.sources.until_not_running(&source).await;
+        let read = match &source {
+            Source::Snapshot(key) => self.read_snapshot(claim, key).await,
+            Source::Claim(key) => {
+                self.read_original(claim, key).await.map(|(handle, meta, _)| (handle, meta))
+            }
+        };
+        let (kind, name) = (source.kind().resource().kind, &source.key().name);
+        let (handle, meta) = read.map_err(|hold| {
+            hold.prefixed(&format!("error getting handle for DataSource Type {kind} by Name {name}"))
+        })?;
+        Ok((intent::Content { source, handle }, meta))
+    }
+
+    async fn fetch<R: Record>(&self, key: &Key, doing: &str) -> Result<R, Hold> {
+        let found = self.base.api.get::<R>(key).await.map_err(|error| Hold::api(doing, &error))?;
+        found.ok_or_else(|| {
+            unusable(format!("{doing}: {} {:?} not found", R::KIND.resource().plural, key.name))
+        })
+    }
+
+    async fn read_snapshot(&self, claim: &Claim, key: &Key) -> Result<(String, Meta), Hold> {
+        let snapshot: Snapshot =
+            self.fetch(key, &format!("error getting snapshot {} from api server", key.name)).await?;
+        let name = source::content_name(claim, &snapshot).map_err(unusable)?;
+        let doing = format!("error getting snapshotcontent {name} for snapshot {}", key.name);
+        let content: SnapshotContent = self.fetch(&Key::global(name), &doing).await?;
+        let keeps_mode = self.base.config.prevent_volume_mode_conversion;
+        let handle = source::snapshot_handle(claim, &snapshot, &content, &self.base.profile.name, keeps_mode);
+        Ok((handle.map_err(unusable)?, snapshot.metadata))
+    }
+
+    /// The handle to clone, and the claim and the PV that have it.
+    pub(super) async fn read_original(
+        &self,
+        claim: &Claim,
+        key: &Key,
+    ) -> Result<(String, Meta, Option<Volume>), Hold> {
+        self.listen(Topic::Bound(digest(key)));
+        let doing = format!("error getting PVC {} (namespace {:?}) from api server", key.name, key.namespace);
+        let original: Claim = self.fetch(key, &doing).await?;
+        let name = source::source_volume_name(claim, &original).map_err(unusable)?;
+        let volume = self
+            .read_volume(name)
+            .await
+            .map_err(|hold| hold.prefixed("claim in dataSource not bound or invalid"))?;
+        let handle = source::clone_handle(claim, &original, volume.as_ref(), &self.base.profile.name);
+        Ok((handle.map_err(unusable)?, original.metadata, volume))
+    }
+
+    pub(super) async fn protect_source(&self, prepared: &Prepared) -> Result<(), Hold> {
+        let Some((source, checked)) = prepared.intent.source().zip(prepared.source.as_ref()) else {
+            return Ok(());
+        };
+        let doing = format!("cannot protect the data source {}", source.key());
+        let mut seen = checked.clone();
+        for _ in 0..TRIES_TO_PROTECT {
+            if seen.has_finalizer(source.finalizer()) {
+                return Ok(());
+            }
+            match self.base.api.edit(source.kind(), &seen, Edit::AddFinalizer(source.finalizer())).await {
+                Ok(()) => return Ok(()),
+                // Many drivers' roles predate this finalizer.
+                Err(error) if error.fault == Fault::Forbidden && matches!(source, Source::Snapshot(_)) => {
+                    return Ok(());
+                }
+                Err(error) if error.fault != Fault::Conflict => return Err(Hold::api(doing, &error)),
+                Err(_) => {}
+            }
+            let fresh = self.tenure.read_source(source).await.map_err(|error| Hold::api(&doing, &error))?;
+            let Some(fresh) = fresh.filter(|fresh| fresh.uid == checked.uid && !fresh.is_deleting()) else {
+                break;
+            };
+            seen = fresh;
+        }
+        Err(unusable(format!("{doing}: it changed while it was being checked")))
+    }
+}

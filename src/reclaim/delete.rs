@@ -1,0 +1,144 @@
+//! Deletes a released volume, and then its PV.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tracing::{info, warn};
+
+use super::{Attempt, Hold};
+use crate::cluster::Fault;
+use crate::model::{Kind, Volume, names};
+use crate::observe::metrics::METRICS;
+use crate::plan::disk::Disk;
+use crate::plan::guard::still_used_by;
+use crate::plan::volume::volume_reference;
+use crate::safeguard::Safeguard;
+use crate::tenure::{Blocked, Topic};
+use crate::work::{Next, digest};
+
+/// Detaching takes a while even when all is well.
+const DETACHMENT_GRACE: Duration = Duration::from_mins(5);
+
+impl Attempt<'_> {
+    pub(super) async fn delete(&mut self, volume: &Volume) -> Result<(), Hold> {
+        let (began, meta) = (Instant::now(), &volume.metadata);
+        if self.memory.deleted.as_ref() != Some(&meta.uid) {
+            self.delete_from_driver(volume).await?;
+            self.memory.deleted = Some(meta.uid.clone());
+        }
+        let api = &self.base.api;
+        let mut removal = if meta.is_deleting() { Ok(()) } else { api.delete_volume(meta).await };
+        if removal.is_ok() && meta.has_finalizer(names::VOLUME_FINALIZER) {
+            removal = api.set_volume_finalizer(meta, None, false).await;
+        }
+        if let Some(error) = removal.err().filter(|error| error.fault != Fault::NotFound) {
+            return Err(Hold::api("the volume is deleted, but its PV cannot be removed", &error));
+        }
+        info!(volume = meta.name, "Deleted");
+        let class = [&volume.spec.storage_class_name];
+        METRICS.deleted.with_label_values(&class).inc();
+        METRICS.delete_seconds.with_label_values(&class).observe(began.elapsed().as_secs_f64());
+        Ok(())
+    }
+
+    async fn delete_from_driver(&mut self, volume: &Volume) -> Result<(), Hold> {
+        let ownership = &self.base.ownership;
+        ownership.reaches(volume).map_err(Hold::invalid)?;
+        let id = ownership.volume_id(volume).map_err(Hold::invalid)?;
+        self.base.profile.check_provisions().map_err(Hold::invalid)?;
+        self.require_no_intent()?;
+        self.require_listed_volumes()?;
+        self.require_detached(volume)?;
+
+        let is_shared = self.tenure.view.borrow().volumes.may_share_its_disk(volume, &ownership.driver);
+        if is_shared && self.leaves_disk_to_another(volume).await? {
+            return Ok(());
+        }
+        let secret = self.read_secret(volume).await?;
+        // Those reads took time, in which someone may have changed their mind.
+        if (is_shared || secret.is_some()) && Safeguard::FreshRead.is_on() {
+            if self
+                .read()
+                .await?
+                .is_none_or(|fresh| fresh.metadata.resource_version != volume.metadata.resource_version)
+            {
+                return Err(Hold::quiet(Blocked::Api, Next::SOON));
+            }
+            self.require_detached(volume)?;
+        }
+
+        self.listen(Topic::DriverConnected);
+        let down =
+            |cause| Hold::failed(Blocked::Driver, format!("waiting for the driver: {cause}"), Next::IDLE);
+        let session = self.base.link.session().map_err(down)?;
+        if let Some(caution) = ownership.plugin.and_then(|plugin| plugin.deletion_warning(volume)) {
+            self.caution(volume, caution);
+        }
+        let deletion =
+            session.delete_volume(&id, &secret.unwrap_or_default(), volume.spec.source.csi.is_none()).await;
+        deletion.map_err(|error| Hold::failed(Blocked::DriverError, error.to_string(), Next::Retry))
+    }
+
+    /// Only the whole list tells whether another PV has the same disk.
+    fn require_listed_volumes(&self) -> Result<(), Hold> {
+        let feed = &self.tenure.feeds.volumes;
+        match feed.is_listed() {
+            true => Ok(()),
+            false => Err(Hold { blocked: Blocked::Api, warning: feed.complaint(), next: Next::IDLE }),
+        }
+    }
+
+    fn require_detached(&mut self, volume: &Volume) -> Result<(), Hold> {
+        if !self.base.profile.attaches {
+            return Ok(());
+        }
+        let feed = &self.tenure.feeds.attachments;
+        let node = self.tenure.view.borrow().attachments.node_of(&self.name).map(str::to_owned);
+        if feed.is_current() && node.is_none() {
+            return Ok(());
+        }
+        self.listen(Topic::Feed(Kind::Attachment));
+        let Some(node) = node.filter(|_| feed.is_current()) else {
+            return Err(Hold { blocked: Blocked::Api, warning: feed.complaint(), next: Next::IDLE });
+        };
+        self.listen(Topic::Detached(digest(&self.name)));
+        let message = format!("persistentvolume {} is still attached to node {node}", self.name);
+        let is_news = self.memory.attached_since.is_none();
+        let left = DETACHMENT_GRACE
+            .saturating_sub(self.memory.attached_since.get_or_insert_with(Instant::now).elapsed());
+        if left.is_zero() {
+            return Err(Hold::failed(
+                Blocked::Attached,
+                format!("{message}; see its VolumeAttachment"),
+                Next::IDLE,
+            ));
+        }
+        if is_news {
+            self.base.events.normal(volume_reference(&volume.metadata), "VolumeDeleteWaiting", message);
+        }
+        Err(Hold::quiet(Blocked::Attached, Next::After(left)))
+    }
+
+    /// If another PV still needs the disk, that one tracks it from now on and only this PV goes.
+    async fn leaves_disk_to_another(&self, volume: &Volume) -> Result<bool, Hold> {
+        let driver = &self.base.profile.name;
+        let found = self.tenure.scans.find(&self.name, Disk::of_volume(driver, volume).as_slice()).await;
+        let others =
+            found.map_err(|error| Hold::api("cannot tell whether another PV has this volume", &error))?;
+        let Some(other) = still_used_by(driver, volume, &others).filter(|_| Safeguard::SharedDisks.is_on())
+        else {
+            return Ok(false);
+        };
+        let other = &other.metadata.name;
+        self.caution(
+            volume,
+            format!("the PV is removed but its volume is kept, since the PV {other} also stands for it"),
+        );
+        Ok(true)
+    }
+
+    pub(super) fn caution(&self, volume: &Volume, message: String) {
+        warn!(volume = &*self.name, "{message}");
+        self.base.events.warning(volume_reference(&volume.metadata), "VolumeDeleteCaution", message);
+    }
+}

@@ -1,0 +1,85 @@
+//! Takes our finalizers off snapshots and claims that nothing is being copied from any more.
+
+use std::time::Duration;
+
+use tokio::time::sleep;
+use tracing::{debug, warn};
+
+use crate::cluster::{ApiResult, Edit, Fault, Scope};
+use crate::model::{Kind, Meta, Snapshot, names};
+use crate::plan::source::{Source, may_outlast};
+use crate::tenure::{Tenure, Topic};
+use crate::view::{Row, Waiting};
+use crate::work::{Next, digest};
+
+/// Returns once the queue is closed and the running attempts have ended.
+pub async fn serve(tenure: &Tenure) {
+    let attempt = async |source: Source| match release(tenure, &source).await {
+        Ok(next) => next,
+        Err(error) if matches!(error.fault, Fault::NotFound | Fault::NotServed) => Next::Done,
+        Err(error) if error.fault == Fault::Conflict => Next::SOON,
+        Err(error) => {
+            warn!(source = %source.key(), finalizer = source.finalizer(), %error, "Cannot remove a finalizer");
+            Next::Poll
+        }
+    };
+    tenure.sources.serve(tenure.base.config.source_workers, &attempt).await;
+}
+
+/// Finds the finalizers that a crash, or the Go sidecar, has left on snapshots. Never returns.
+pub async fn sweep(tenure: &Tenure, interval: Duration) {
+    tenure.feeds.volumes.until_listed_or_failed().await;
+    loop {
+        let each = |snapshot: Snapshot| {
+            if snapshot.metadata.has_finalizer(names::SNAPSHOT_FINALIZER) {
+                tenure.sources.wake(Source::Snapshot(snapshot.metadata.key()));
+            }
+        };
+        if !tenure.base.rights.lacks("list", Kind::Snapshot)
+            && let Err(error) = tenure.base.api.list(&Scope::default(), each).await
+        {
+            debug!(%error, "Snapshots cannot be listed, so this sweep is left out");
+        }
+        sleep(interval).await;
+    }
+}
+
+async fn release(tenure: &Tenure, source: &Source) -> ApiResult<Next> {
+    let listen = |topic| tenure.sources.listen(source, topic);
+    if matches!(source, Source::Snapshot(_)) && tenure.base.rights.lacks("update", Kind::Snapshot) {
+        return Ok(Next::Done);
+    }
+    if !tenure.feeds.claims.is_current() || tenure.journal.is_loading() {
+        listen(Topic::Feed(Kind::Claim));
+        listen(Topic::Journal);
+        return Ok(Next::IDLE);
+    }
+    listen(Topic::Readers(digest(source.key())));
+    if tenure.journal.reads_from(source) {
+        return Ok(Next::IDLE);
+    }
+    // As with the Go sidecar, a claim keeps its finalizer until it is deleted.
+    let is_due = |meta: &Meta| {
+        meta.has_finalizer(source.finalizer()) && (meta.is_deleting() || source.kind() != Kind::Claim)
+    };
+    let Some(meta) = tenure.read_source(source).await?.filter(is_due) else { return Ok(Next::Done) };
+    let is_needed = || {
+        tenure.journal.reads_from(source)
+            || tenure.view.borrow().claims.readers(source).any(|row| holds(row, source, &meta))
+    };
+    if !is_needed() && !tenure.journal.look_again().await {
+        return Ok(Next::Poll);
+    }
+    if is_needed() {
+        return Ok(Next::IDLE);
+    }
+    tenure.base.api.edit(source.kind(), &meta, Edit::RemoveFinalizer(source.finalizer())).await?;
+    Ok(Next::Done)
+}
+
+/// Whether a pending claim keeps its source. Of our own, only a restore that is under way keeps a deleted snapshot.
+fn holds(reader: &Row, source: &Source, meta: &Meta) -> bool {
+    let is_idle = reader.waiting.is_some_and(|waiting| waiting != Waiting::Queued);
+    may_outlast(&reader.claim.metadata, meta)
+        && !(is_idle && meta.is_deleting() && source.kind() == Kind::Snapshot)
+}

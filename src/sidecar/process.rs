@@ -1,0 +1,87 @@
+//! The sidecar as a process: the real API server and socket, the HTTP port, signals and the exit code.
+
+use std::process::ExitCode;
+use std::rc::Rc;
+
+use futures::FutureExt;
+use k8s_openapi::jiff::Timestamp;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tracing::{error, info, warn};
+
+use super::{Sidecar, Surroundings};
+use crate::cluster::Client;
+use crate::cluster::election::Identity;
+use crate::config::{Config, RateLimit, VERSION};
+use crate::driver::Socket;
+use crate::observe::{http, logs};
+use crate::plan::in_tree::Plugin;
+use crate::work::run_all;
+
+const ELECTION_RATE: RateLimit = RateLimit::Bucket { per_second: 10.0, burst: 20 };
+/// The Go sidecar's code for a start that cannot succeed.
+const CANNOT_START: u8 = 255;
+
+pub async fn run(config: Config) -> ExitCode {
+    logs::init(&config.logging);
+    info!(version = VERSION, "Starting");
+    config.notices.iter().for_each(|notice| warn!("{notice}"));
+    start(config).await.unwrap_or_else(|error| {
+        error!(error, "Cannot start");
+        ExitCode::from(CANNOT_START)
+    })
+}
+
+pub fn socket(config: &Config) -> Socket {
+    Socket::new(&config.socket, config.timeout, config.node.is_some(), |name| {
+        Plugin::for_driver(name).is_some()
+    })
+}
+
+pub fn hostname() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+async fn start(config: Config) -> Result<ExitCode, String> {
+    let listen = |kind| signal(kind).map_err(|error| format!("cannot handle signals: {error}"));
+    let mut signals = [listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?];
+    let server = match &config.http {
+        Some(http) => Some(http::listen(http).await?),
+        None => None,
+    };
+    let client = Client::connect(&config.api).await?;
+    let around = Surroundings {
+        backend: Rc::new(client.with_rate(config.api_rate)),
+        election_backend: Rc::new(client.with_rate(ELECTION_RATE)),
+        endpoint: Rc::new(socket(&config)),
+        clock: Timestamp::now,
+        hostname: hostname(),
+        identity: Identity::claim,
+    };
+    let sidecar = Sidecar::new(config, around);
+
+    let measure = || sidecar.measure();
+    let http = server.map(|server| server.serve(&sidecar.health, &measure).boxed_local());
+    let second_signal = async {
+        next(&mut signals).await;
+        info!("Received SIGTERM or SIGINT signal");
+        sidecar.stop.cancel();
+        next(&mut signals).await;
+    };
+    let outcome = tokio::select! {
+        biased;
+        () = second_signal => Err("a second signal has arrived".into()),
+        outcome = sidecar.run() => outcome,
+        never = run_all(http) => match never {},
+    };
+    Ok(outcome
+        .inspect_err(|cause| error!(cause, "Exiting"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS))
+}
+
+async fn next([terminate, interrupt]: &mut [Signal; 2]) {
+    tokio::select! {
+        biased;
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+}

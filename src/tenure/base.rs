@@ -1,0 +1,78 @@
+//! What outlives a spell of work: it lasts for as long as the driver's capabilities stay the same.
+
+use std::rc::Rc;
+
+use tracing::warn;
+
+use crate::cluster::Api;
+use crate::cluster::events::Recorder;
+use crate::cluster::needs::needs;
+use crate::cluster::rights::Rights;
+use crate::config::Config;
+use crate::driver::{Link, Profile};
+use crate::observe::health::Health;
+use crate::observe::metrics::METRICS;
+use crate::plan::intent::{Intent, claim_reference};
+use crate::plan::ownership::Ownership;
+use crate::work::Clock;
+
+pub struct Base {
+    pub config: Rc<Config>,
+    pub api: Api,
+    pub link: Rc<Link>,
+    pub health: Rc<Health>,
+    pub clock: Clock,
+    pub profile: Profile,
+    pub ownership: Ownership,
+    pub rights: Rights,
+    pub events: Recorder,
+    /// For each new PV's `csiProvisionerIdentity` attribute.
+    pub identity: String,
+}
+
+impl Base {
+    pub fn new(
+        config: Rc<Config>,
+        api: Api,
+        link: Rc<Link>,
+        health: Rc<Health>,
+        clock: Clock,
+        profile: Profile,
+        hostname: &str,
+    ) -> Self {
+        let node = config.node_name().map(|node| format!("-{node}")).unwrap_or_default();
+        let process = uuid::Builder::from_random_bytes(fastrand::u128(..).to_le_bytes()).into_uuid();
+        Self {
+            identity: format!(
+                "{}-{}-{}{node}",
+                clock().as_millisecond(),
+                fastrand::u32(..10_000),
+                profile.name
+            ),
+            events: Recorder::new(format!("{}_{hostname}_{process}", profile.name), clock),
+            rights: Rights::new(needs(&config, &profile)),
+            ownership: Ownership::new(&profile.name, config.node_name(), profile.local_segment.as_ref()),
+            config,
+            api,
+            link,
+            health,
+            clock,
+            profile,
+        }
+    }
+
+    /// The last word on a volume that may exist, and that nothing will track from now on.
+    pub fn warn_of_orphan(&self, intent: &Intent, cause: &str) {
+        warn!(volume = intent.volume, claim = %intent.claim, cause, "A volume may be orphaned");
+        METRICS.maybe_orphaned.inc();
+        let message = format!(
+            "volume {} may be orphaned: {cause}; look for it in the storage system, and delete it if no PV has it",
+            intent.volume
+        );
+        self.events.warning(
+            claim_reference(&intent.claim, &intent.claim_uid, ""),
+            "VolumeMayBeOrphaned",
+            message,
+        );
+    }
+}

@@ -1,0 +1,98 @@
+//! The gauges that describe the work in hand. They are computed for each scrape, and at no other time.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::Tenure;
+use crate::journal::page::{Marks, Record};
+use crate::observe::metrics::{METRICS, QueueMetrics, clear_work_gauges};
+use crate::view::Waiting;
+
+/// Why a PV that should go is still there.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Blocked {
+    Attached,
+    Secret,
+    Driver,
+    DriverError,
+    Api,
+    Intent,
+    Invalid,
+    NotReleased,
+}
+
+const BLOCKED_LABELS: [(Blocked, &str); 8] = [
+    (Blocked::Attached, "attached"),
+    (Blocked::Secret, "secret"),
+    (Blocked::Driver, "driver_down"),
+    (Blocked::DriverError, "driver_error"),
+    (Blocked::Api, "api"),
+    (Blocked::Intent, "intent"),
+    (Blocked::Invalid, "invalid"),
+    (Blocked::NotReleased, "not_released"),
+];
+
+/// What only the workers know.
+#[derive(Default)]
+pub struct Tally {
+    /// By the PV's name.
+    pub blocked: BTreeMap<Rc<str>, Blocked>,
+    /// The UIDs of the claims whose volume exists, and whose PV could not be saved.
+    pub unsaved: BTreeSet<Rc<str>>,
+}
+
+impl Tenure {
+    pub fn measure(&self) {
+        self.claims.measure();
+        self.volumes.measure();
+        self.sources.measure();
+        let view = self.view.borrow();
+        set_waiting(view.claims.rows().filter_map(|row| Some((row.waiting?, row.since.elapsed()))));
+        set_intents(&self.journal.open_records(), (self.base.clock)().as_second());
+        set_tally(&self.tally.borrow());
+        for (feed, silence) in self.feeds.all().into_iter().filter_map(|feed| Some((feed, feed.silence()?))) {
+            METRICS.watch_age.with_label_values(&[feed.kind.resource().plural]).set(silence.as_secs_f64());
+        }
+    }
+}
+
+/// For a replica that does no work: every series is there, and is 0.
+pub fn clear_gauges() {
+    set_waiting(std::iter::empty());
+    set_intents(&[], 0);
+    set_tally(&Tally::default());
+    clear_work_gauges();
+}
+
+fn set_waiting(claims: impl Iterator<Item = (Waiting, Duration)>) {
+    let mut groups: BTreeMap<Waiting, (u32, Duration)> = BTreeMap::new();
+    for (waiting, age) in claims {
+        let (count, oldest) = groups.entry(waiting).or_default();
+        (*count, *oldest) = (*count + 1, age.max(*oldest));
+    }
+    for (waiting, label) in Waiting::LABELS {
+        let (count, oldest) = groups.get(&waiting).copied().unwrap_or_default();
+        METRICS.waiting_claims.with_label_values(&[label]).set(count.into());
+        METRICS.oldest_waiting_claim.with_label_values(&[label]).set(oldest.as_secs_f64());
+    }
+}
+
+fn set_intents(records: &[Record], now: i64) {
+    for state in Marks::STATES {
+        let count = records.iter().filter(|record| record.marks.state() == state).count();
+        METRICS.intents.with_label_values(&[state]).set(count as f64);
+    }
+    let ages = records.iter().map(|record| now.saturating_sub(record.opened));
+    METRICS.oldest_intent.set(ages.fold(0, i64::max) as f64);
+}
+
+fn set_tally(tally: &Tally) {
+    for (blocked, label) in BLOCKED_LABELS {
+        let count = tally.blocked.values().filter(|each| **each == blocked).count();
+        METRICS.blocked_deletions.with_label_values(&[label]).set(count as f64);
+    }
+    METRICS.unsaved_volumes.set(tally.unsaved.len() as f64);
+    // The Go sidecar has a queue for these, which dashboards watch.
+    QueueMetrics::new("unsavedpvs").depth.set(tally.unsaved.len() as f64);
+}
