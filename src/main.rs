@@ -6,6 +6,7 @@ mod causes;
 mod cli;
 mod cluster;
 mod config;
+mod diagnose;
 mod driver;
 mod journal;
 mod model;
@@ -26,6 +27,9 @@ fn main() -> ExitCode {
     let args: Vec<String> =
         std::env::args_os().skip(1).map(|arg| arg.to_string_lossy().into_owned()).collect();
     let env = |name: &str| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned());
+    if let Some(command) = diagnose::command(&args, &env) {
+        return block_on(command);
+    }
     match cli::parse(&args, &env) {
         Ok(config) => block_on(sidecar::process::run(config)),
         Err(exit) => exit.report(),

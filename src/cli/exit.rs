@@ -11,7 +11,7 @@ pub struct Exit {
 
 impl Exit {
     /// The answer to `--help` or `--version`.
-    pub(super) fn answer(message: String) -> Self {
+    pub fn answer(message: String) -> Self {
         Self { code: 0, message }
     }
 
@@ -21,7 +21,7 @@ impl Exit {
     }
 
     /// An unknown flag or a bad value.
-    pub(super) fn usage(message: impl Into<String>) -> Self {
+    pub fn usage(message: impl Into<String>) -> Self {
         Self { code: 2, message: message.into() }
     }
 

@@ -17,9 +17,11 @@ const TEMPLATE: &str = "\
 
 {usage-heading} {usage}
 
-Commands (first word only):
-  doctor    Check the flags, the driver, the rights and the Lease
+Commands for when something is wrong (first word only):
   explain   Say why a claim is pending or a PV is stuck
+  doctor    Check the flags, the driver, the rights and the Lease
+
+Commands for before a swap or a rollback:
   intents   List the requests that the journal holds open
   rehearse  Show what would be created and deleted, and change nothing
 

@@ -1,0 +1,53 @@
+//! Ages and counts for people, and others' text made safe for a terminal and a shell.
+
+/// Control characters, and the marks that reorder or hide text.
+fn is_harmful(each: char) -> bool {
+    each.is_control()
+        || matches!(each, '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// One line that cannot move the cursor or change the colour.
+pub fn harmless(text: &str) -> String {
+    let shown = |each: char| if is_harmful(each) { each.escape_default().to_string() } else { each.into() };
+    text.chars().map(shown).collect()
+}
+
+/// One word to a POSIX shell, whatever the text.
+pub fn quoted(text: &str) -> String {
+    let is_plain = |each: char| each.is_ascii_alphanumeric() || "-_./:=@,+".contains(each);
+    match !text.is_empty() && text.chars().all(is_plain) {
+        true => text.to_owned(),
+        false => format!("'{}'", harmless(text).replace('\'', r"'\''")),
+    }
+}
+
+/// As kubectl shows it: `45s`, `3m20s`, `5h2m`, `12d`.
+pub fn age(seconds: i64) -> String {
+    match seconds.max(0) {
+        seconds @ ..120 => format!("{seconds}s"),
+        seconds @ ..600 => format!("{}m{}s", seconds / 60, seconds % 60),
+        seconds @ ..7200 => format!("{}m", seconds / 60),
+        seconds @ ..172_800 => format!("{}h{}m", seconds / 3600, seconds / 60 % 60),
+        seconds => format!("{}d", seconds / 86_400),
+    }
+}
+
+/// `1 claim`, `2 claims`.
+pub fn count(number: usize, noun: &str) -> String {
+    let ending = match number {
+        1 => "",
+        _ if noun.ends_with('s') => "es",
+        _ => "s",
+    };
+    format!("{number} {noun}{ending}")
+}
+
+/// The first few, and how many more there are.
+pub fn some_of<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
+    let mut names = names.into_iter();
+    let first: Vec<String> = names.by_ref().take(3).map(|name| name.as_ref().to_owned()).collect();
+    match names.count() {
+        0 => first.join(", "),
+        more => format!("{} and {more} more", first.join(", ")),
+    }
+}
