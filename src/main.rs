@@ -17,6 +17,8 @@ mod reclaim;
 mod release;
 mod safeguard;
 mod sidecar;
+#[cfg(test)]
+mod simulation;
 mod tenure;
 mod view;
 mod work;

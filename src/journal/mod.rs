@@ -168,9 +168,9 @@ impl Journal {
         self.change(|entries| entries.get_mut(ticket).map(|entry| entry.record.marks.suspect = true));
     }
 
-    pub fn suspect_all_for(&self, volume: &str) {
+    pub fn suspect_all(&self, matches: impl Fn(&Intent) -> bool) {
         self.change(|entries| {
-            let concerned = entries.iter_mut().filter(|entry| entry.record.intent.volume == volume);
+            let concerned = entries.iter_mut().filter(|entry| matches(&entry.record.intent));
             concerned.for_each(|entry| entry.record.marks.suspect = true);
         });
     }

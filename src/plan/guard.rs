@@ -4,7 +4,7 @@
 
 use super::disk::Disk;
 use super::intent::Intent;
-use crate::model::Volume;
+use crate::model::{Volume, names};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Verdict {
@@ -36,12 +36,26 @@ pub fn judge(driver: &str, intent: &Intent, disks: &[Disk], others: &[Volume], s
     }
 }
 
+/// Whether a provisioner made this PV for the claim that it names, so that its id came from the driver.
+pub fn is_provisioned(volume: &Volume) -> bool {
+    let meta = &volume.metadata;
+    let is_named_after = |uid: &str| !uid.is_empty() && meta.name.ends_with(uid);
+    meta.annotation(names::PROVISIONED_BY).is_some() && volume.claim_uid().is_some_and(is_named_after)
+}
+
 /// The PV among `others` that still needs the disk of `doomed`, if there is one.
+///
+/// Where the driver itself gave two volumes one id, as for shares on one server, it also knows what deleting one
+/// of them means.
 pub fn still_used_by<'a>(driver: &str, doomed: &Volume, others: &'a [Volume]) -> Option<&'a Volume> {
     let disk = Disk::of_volume(driver, doomed)?;
+    let needs_it = |other: &Volume| {
+        !other.has_delete_policy()
+            || !(other.is_released() || is_provisioned(other) && is_provisioned(doomed))
+    };
     others.iter().find(|other| {
         other.metadata.name != doomed.metadata.name
-            && !(other.is_released() && other.has_delete_policy())
+            && needs_it(other)
             && Disk::of_volume(driver, other).is_some_and(|theirs| disk.may_be(&theirs))
     })
 }

@@ -114,8 +114,7 @@ impl Attempt<'_> {
             .map_err(|error| Hold::api(format_args!("cannot tell whether a PV has volume {name}"), &error))?;
         others.retain(|_| Safeguard::OtherVolumes.is_on());
         self.look_again().await?;
-        let is_suspect = self.tenure.journal.marks(&pin.ticket).is_none_or(|marks| marks.suspect)
-            || disks.iter().any(|disk| self.tenure.doubt.was_kept(disk));
+        let is_suspect = self.tenure.journal.marks(&pin.ticket).is_none_or(|marks| marks.suspect);
         Ok(judge(&self.base.profile.name, &pin.intent, disks, &others, is_suspect))
     }
 
@@ -130,7 +129,7 @@ impl Attempt<'_> {
             info!(volume = intent.volume, pv = other, "The volume already has a PV");
         }
         // The view may still show the claim as waiting.
-        self.tenure.doubt.raise();
+        self.tenure.raise_doubt();
         journal.close(&pin.ticket, Closing::Settled);
         Ok(Stage::Ended(Hold::quiet(Waiting::Queued, Next::Retry)))
     }

@@ -66,8 +66,10 @@ impl Attempt<'_> {
         let read = if expected.is_some() { self.read().await } else { Ok(None) };
         let (volume, chore, outcome) = match read {
             Ok(Some(volume)) => {
-                let chore =
-                    if Safeguard::FreshRead.is_on() { self.base.ownership.chore(&volume) } else { expected };
+                // If the two differ the watch is behind, and will ask for another attempt when it has caught up.
+                let chore = expected.filter(|_| {
+                    self.base.ownership.chore(&volume) == expected || !Safeguard::FreshRead.is_on()
+                });
                 let outcome = self.step(chore, &volume).await;
                 (Some(volume), chore, outcome)
             }

@@ -12,11 +12,12 @@ mod scan;
 mod topic;
 mod watches;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
+use tokio::time::Instant;
+
 pub use self::base::Base;
-use self::doubt::Doubt;
 use self::feeds::Feeds;
 pub use self::gauges::{Blocked, Tally, clear_gauges};
 use self::scan::Scans;
@@ -36,7 +37,8 @@ pub struct Tenure {
     pub view: RefCell<View>,
     pub feeds: Feeds,
     pub scans: Scans,
-    pub doubt: Doubt,
+    /// When there last was a reason to doubt the view.
+    doubted: Cell<Option<Instant>>,
     pub tally: RefCell<Tally>,
     /// By the claim's UID, which may outlive the claim.
     pub claims: Queue<Rc<str>, Topic>,
@@ -55,7 +57,7 @@ impl Tenure {
             view: RefCell::default(),
             feeds: Feeds::new(config),
             scans: Scans::default(),
-            doubt: Doubt::default(),
+            doubted: Cell::new(None),
             tally: RefCell::default(),
             claims: Queue::new("claims", config.retry),
             volumes: Queue::new("volumes", config.retry),

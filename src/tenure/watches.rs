@@ -110,7 +110,7 @@ impl Tenure {
             Update::ListBegins => {
                 // PVs may have come and gone in the gap.
                 if self.view.borrow_mut().volumes.begin_list() {
-                    self.doubt.raise();
+                    self.raise_doubt();
                 }
             }
             Update::Put(volume) => {
@@ -142,7 +142,7 @@ impl Tenure {
             self.note_kept(volume);
         }
         if let Some(uid) = volume.claim_uid().filter(|uid| self.view.borrow().claims.wanted(uid).is_some()) {
-            self.doubt.raise();
+            self.raise_doubt();
             self.claims.wake(uid.into());
         }
         self.announce(Topic::VolumeDeleted(digest(name)));

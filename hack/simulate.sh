@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Runs the simulation in an optimised build.
+#
+#   hack/simulate.sh            one million histories
+#   hack/simulate.sh FROM..TO   those seeds
+#   hack/simulate.sh SEED       one history, narrated
+set -euo pipefail
+# shellcheck source=hack/common.sh
+source "$(dirname "$0")/common.sh"
+
+export SIMULATION_SEEDS=${1:-0..1000000}
+[[ $SIMULATION_SEEDS =~ ^[0-9]+(\.\.[0-9]+)?$ ]] || die "'$SIMULATION_SEEDS' is neither a seed nor FROM..TO"
+workspace_cargo test --profile simulation --bin csi-provisioner -- --nocapture every_history_keeps_the_promises

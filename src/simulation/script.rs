@@ -1,0 +1,302 @@
+//! One history: a random mix of users and faults, then peace, then the audit.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::task::spawn_local;
+use tokio::time::{Instant, sleep};
+use tracing::trace;
+
+use super::audit::{Violation, stored_intents};
+use super::process::Process;
+use super::world::{Weather, World, chance, seconds, some_time};
+use super::{controllers, objects, users};
+use crate::cluster::Change;
+use crate::cluster::election::holder;
+use crate::config::{Config, Election, JournalMode, RetryDelays};
+use crate::journal::custody::LONGEST_NEGLECT;
+use crate::journal::page::Page;
+use crate::model::{Key, Kind, Lease, Object};
+
+/// Under the safety net of 15 minutes, so that a lost wake-up shows as a stall.
+const LONGEST_RECOVERY: Duration = Duration::from_mins(12);
+const HOSTS: [&str; 2] = ["one", "two"];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fault {
+    Crash,
+    Terminate,
+    SecondSidecar,
+    JournalLessSidecar,
+    RestoredPage,
+    ApiOutage,
+    DriverRestart,
+    StaleWatch,
+    CutWatches,
+    LostRight,
+}
+
+const FAULTS: [(u32, Fault); 10] = [
+    (10, Fault::Crash),
+    (2, Fault::Terminate),
+    (3, Fault::SecondSidecar),
+    (2, Fault::JournalLessSidecar),
+    (2, Fault::RestoredPage),
+    (2, Fault::ApiOutage),
+    (2, Fault::DriverRestart),
+    (4, Fault::StaleWatch),
+    (2, Fault::CutWatches),
+    (2, Fault::LostRight),
+];
+
+struct Script {
+    world: Rc<World>,
+    config: Config,
+    is_forgiving: bool,
+    sidecars: [Option<Process>; 2],
+}
+
+fn pick<T: Copy>(weighted: &[(u32, T)]) -> T {
+    let mut left = fastrand::u32(..weighted.iter().map(|(weight, _)| weight).sum::<u32>());
+    weighted.iter().find(|(weight, _)| left.checked_sub(*weight).map(|rest| left = rest).is_none()).unwrap().1
+}
+
+fn config(without_journal: bool) -> Config {
+    let [lease_duration, renew_deadline, retry_period] = [40, 25, 15].map(Duration::from_secs);
+    Config {
+        election: fastrand::bool().then(|| Election {
+            lease_duration,
+            renew_deadline,
+            retry_period,
+            labels: [].into(),
+        }),
+        journal: if without_journal {
+            JournalMode::Off
+        } else {
+            pick(&[(4, JournalMode::Auto), (1, JournalMode::Required)])
+        },
+        retry: RetryDelays { first: Duration::from_secs(1), longest: Duration::from_mins(1) },
+        workers: pick(&[(1, 1), (3, 100)]),
+        strict_topology: fastrand::bool(),
+        ..Config::default()
+    }
+}
+
+pub async fn play(without_journal: bool) -> Result<(), Violation> {
+    let world = Rc::new(World::new());
+    objects::furnish(&world.store);
+    spawn_local(controllers::run(world.clone()));
+    world.weather.replace(Weather {
+        api_trouble: pick(&[(2, 0.0), (2, 0.05), (1, 0.25)]),
+        driver_trouble: pick(&[(1, 0.0), (2, 0.3), (2, 0.7)]),
+        ..Weather::default()
+    });
+    // Each history has only some kinds of fault, so that the rare ones get to combine.
+    let faults: Vec<_> =
+        FAULTS.into_iter().filter(|(_, fault)| *fault == Fault::Crash || fastrand::bool()).collect();
+    let mut script = Script {
+        world,
+        config: config(without_journal),
+        is_forgiving: !without_journal,
+        sidecars: [None, None],
+    };
+    script.start(0).await;
+    for _ in 0..fastrand::u32(8..32) {
+        if chance(0.35) {
+            script.inject(pick(&faults)).await;
+        } else {
+            pick(&users::ACTIONS)(&script.world);
+        }
+        sleep(if chance(0.1) { seconds(20..45) } else { some_time(10.0) }).await;
+        if chance(0.5) && script.sidecars.iter().flatten().all(Process::has_ended) {
+            script.start(fastrand::usize(..2)).await;
+        }
+        if chance(0.15) {
+            objects::furnish(&script.world.store);
+        }
+        script.world.audit.so_far()?;
+    }
+    script.make_peace().await
+}
+
+impl Script {
+    async fn kill(&mut self, slot: usize) {
+        if let Some(process) = self.sidecars[slot].take() {
+            process.kill().await;
+        }
+    }
+
+    async fn start(&mut self, slot: usize) {
+        self.kill(slot).await;
+        self.sidecars[slot] =
+            Some(Process::start(&self.world, self.config.clone(), HOSTS[slot], self.is_forgiving));
+    }
+
+    fn any_sidecar(&self) -> Option<&Process> {
+        fastrand::choice(Vec::from_iter(
+            self.sidecars.iter().flatten().filter(|process| !process.has_ended()),
+        ))
+    }
+
+    async fn inject(&mut self, fault: Fault) {
+        trace!(?fault, "Injecting");
+        let (world, now) = (self.world.clone(), Instant::now());
+        match fault {
+            Fault::Crash => self.crash_at_work(),
+            Fault::Terminate => self.any_sidecar().into_iter().for_each(Process::terminate),
+            Fault::SecondSidecar => self.overlap().await,
+            Fault::JournalLessSidecar => self.roll_back_and_forth().await,
+            Fault::RestoredPage => self.restore_page().await,
+            Fault::ApiOutage => {
+                world.weather.borrow_mut().api_down_until = Some(now + seconds(1..50));
+                world.store.cut_watches();
+            }
+            Fault::DriverRestart => {
+                world.weather.borrow_mut().driver_down_until = Some(now + some_time(60.0));
+                world.cloud.restart();
+            }
+            Fault::StaleWatch => {
+                let kind = pick(&[
+                    (4, Kind::Claim),
+                    (4, Kind::Volume),
+                    (1, Kind::Class),
+                    (1, Kind::Node),
+                    (1, Kind::CsiNode),
+                ]);
+                world.weather.borrow_mut().stalls.insert(kind, now + seconds(1..120));
+            }
+            Fault::CutWatches => {
+                world.store.compacted.set(if fastrand::bool() { world.store.version() } else { 0 });
+                world.store.cut_watches();
+            }
+            Fault::LostRight => self.revoke_a_right().await,
+        }
+    }
+
+    fn crash_at_work(&self) {
+        if let Some(process) = self.any_sidecar() {
+            process.crash_after(Some(fastrand::u32(..10)));
+            users::add_claim(&self.world);
+        }
+    }
+
+    /// Without an election both work. With one, deleting the Lease makes both lead for a while.
+    async fn overlap(&mut self) {
+        let idle = self.sidecars.iter().position(|process| process.as_ref().is_none_or(Process::has_ended));
+        if let Some(slot) = idle {
+            self.start(slot).await;
+        }
+        let lease = self
+            .world
+            .store
+            .all::<Lease>()
+            .into_iter()
+            .find(|lease| !holder(lease).is_empty() && fastrand::bool());
+        self.world
+            .audit
+            .had_overlap
+            .set(self.world.audit.had_overlap.get() || self.config.election.is_none() || lease.is_some());
+        if let Some(lease) = lease {
+            self.world.store.delete(Kind::Lease, &Key::new(objects::NAMESPACE, lease.metadata.name.unwrap()));
+        }
+    }
+
+    /// A sidecar that keeps no journal works for a while, as the Go sidecar would after a rollback.
+    async fn roll_back_and_forth(&mut self) {
+        self.crash_at_work();
+        sleep(some_time(5.0)).await;
+        self.kill(0).await;
+        self.kill(1).await;
+        let stranger = Process::start(
+            &self.world,
+            Config { journal: JournalMode::Off, ..self.config.clone() },
+            "go",
+            true,
+        );
+        sleep(seconds(30..100)).await;
+        users::keep_everything(&self.world);
+        sleep(some_time(20.0)).await;
+        stranger.kill().await;
+        // Assumed: without an election, the way back takes longer than a page may go untended.
+        if self.config.election.is_none() {
+            sleep(LONGEST_NEGLECT).await;
+        }
+    }
+
+    /// The page is deleted, and perhaps made again from a backup of any earlier moment.
+    async fn restore_page(&mut self) {
+        let world = self.world.clone();
+        let backup = |(_, key, change): &(Kind, Key, Change<Object>)| match change {
+            Change::Put(Object::Lease(lease)) if !Page::read(lease).ok()?.records.is_empty() => {
+                Some((key.clone(), lease.clone()))
+            }
+            _ => None,
+        };
+        let backups: Vec<_> = world.store.history.borrow().iter().filter_map(backup).collect();
+        let Some((key, mut lease)) = fastrand::choice(backups) else { return };
+        if fastrand::bool() {
+            self.start(0).await;
+        }
+        stored_intents(&world).iter().for_each(|record| world.audit.uncover(&record.intent.volume));
+        world.store.delete(Kind::Lease, &key);
+        if chance(0.9) {
+            lease.metadata.uid = None;
+            world.store.put_object(Kind::Lease, key, Object::Lease(lease));
+            // Its requests are stale, and may differ from later ones for the same claims.
+            stored_intents(&world).iter().for_each(|record| world.audit.note_revived(&record.intent.volume));
+        }
+    }
+
+    async fn revoke_a_right(&mut self) {
+        let world = self.world.clone();
+        let rights = [
+            (Some("create"), Kind::Volume),
+            (Some("update"), Kind::Claim),
+            (None, Kind::Secret),
+            (None, Kind::Volume),
+        ];
+        if chance(0.9) {
+            let is_restored = world.weather.borrow().forbidden.is_some();
+            world.weather.borrow_mut().forbidden = fastrand::choice(rights).filter(|_| !is_restored);
+            return;
+        }
+        world.weather.borrow_mut().forbidden = Some((None, Kind::Lease));
+        for _ in 0..4 {
+            // Assumed: no kept PV is removed in the ten minutes after the journal was last within reach.
+            users::add_claim(&world);
+            sleep(some_time(20.0)).await;
+        }
+        world.weather.borrow_mut().forbidden = None;
+        sleep(Duration::from_secs(15)).await;
+    }
+
+    async fn make_peace(mut self) -> Result<(), Violation> {
+        trace!("All faults stop");
+        let world = self.world.clone();
+        world.weather.take();
+        objects::furnish(&world.store);
+        world
+            .store
+            .objects(Kind::Attachment)
+            .iter()
+            .for_each(|(key, _)| world.store.delete(Kind::Attachment, key));
+        self.sidecars.iter().flatten().for_each(|process| process.crash_after(None));
+
+        // At rest twice in a row, further apart than any request or call can take.
+        let (began, mut was_at_rest) = (Instant::now(), false);
+        let verdict = loop {
+            if self.any_sidecar().is_none() {
+                self.start(0).await;
+            }
+            sleep(Duration::from_secs(if was_at_rest { 30 } else { 15 })).await;
+            let verdict = world.audit.at_rest(&world);
+            if verdict.is_ok() && was_at_rest || verdict.is_err() && began.elapsed() > LONGEST_RECOVERY {
+                break verdict;
+            }
+            was_at_rest = verdict.is_ok();
+        };
+        self.kill(0).await;
+        self.kill(1).await;
+        verdict
+    }
+}
