@@ -2,6 +2,7 @@
 //!
 //! `docs/architecture.md` has the map. Modules depend on each other in one direction only.
 
+mod capacity;
 mod causes;
 mod cli;
 mod cluster;

@@ -14,5 +14,5 @@ pub mod status;
 
 pub use api::Api;
 pub use backend::{Backend, Change, Edit, Event, Right, Scope};
-pub use client::{Client, api_path, resource_path};
+pub use client::{Client, api_path, group_path, resource_path};
 pub use error::{ApiError, ApiResult, Fault};

@@ -1,11 +1,12 @@
 //! The kinds of object that the sidecar handles, and where the API serves them.
 
+use super::Lease;
+use super::capacity::StorageCapacity;
 use super::claim::Claim;
 use super::secret::Secret;
 use super::snapshot::{Grant, Snapshot, SnapshotContent};
 use super::storage::{Attachment, AttributesClass, Class, CsiNode, Node};
 use super::volume::Volume;
-use super::{Lease, StorageCapacity};
 
 /// A record type that stands for one kind.
 pub trait Record: Sized + Into<Object> {
@@ -74,7 +75,7 @@ kinds! {
     CsiNode: "storage.k8s.io" ["v1"] "csinodes" "CSINode",
     Attachment: "storage.k8s.io" ["v1"] "volumeattachments" "VolumeAttachment",
     AttributesClass: "storage.k8s.io" ["v1", "v1beta1"] "volumeattributesclasses" "VolumeAttributesClass",
-    StorageCapacity: "storage.k8s.io" ["v1"] "csistoragecapacities" "CSIStorageCapacity",
+    StorageCapacity: "storage.k8s.io" ["v1", "v1beta1"] "csistoragecapacities" "CSIStorageCapacity",
     Snapshot: "snapshot.storage.k8s.io" ["v1"] "volumesnapshots" "VolumeSnapshot",
     SnapshotContent: "snapshot.storage.k8s.io" ["v1"] "volumesnapshotcontents" "VolumeSnapshotContent",
     Grant: "gateway.networking.k8s.io" ["v1beta1", "v1"] "referencegrants" "ReferenceGrant",

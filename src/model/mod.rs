@@ -4,6 +4,7 @@
 //! the field numbers of Kubernetes' own messages. Every field is optional and no enum is closed, so that one
 //! odd object cannot fail a list. A record loses fields, so none is ever sent back in an update.
 
+mod capacity;
 mod claim;
 mod in_tree;
 mod kind;
@@ -14,10 +15,10 @@ mod snapshot;
 mod storage;
 mod volume;
 
+pub use capacity::*;
 pub use claim::*;
 pub use in_tree::*;
 pub use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
-pub use k8s_openapi::api::storage::v1::CSIStorageCapacity as StorageCapacity;
 pub use kind::*;
 pub use meta::*;
 pub use secret::*;

@@ -118,6 +118,7 @@ impl<'a> Attempt<'a> {
                 Err(hold) => break hold,
             }
         };
+        self.doubt_capacity(&stage, &hold);
         self.memory.stage = self.pause(stage);
         self.report(hold)
     }

@@ -6,7 +6,7 @@ use tracing::{debug, info, warn};
 
 use super::{Attempt, Hold, Stage};
 use crate::journal::Closing;
-use crate::model::{Key, Kind, Reference, Volume};
+use crate::model::{Claim, Key, Kind, Reference, Volume};
 use crate::observe::metrics::METRICS;
 use crate::plan::intent::claim_reference;
 use crate::plan::source::{self, Source};
@@ -63,6 +63,15 @@ impl Attempt<'_> {
             self.write_off("its claim stopped waiting for it after a request that had gone unanswered");
         }
         next
+    }
+
+    /// A failure in or after CreateVolume, or a rescheduling, suggests that the capacity published for the class is wrong.
+    pub(super) fn doubt_capacity(&self, stage: &Stage, hold: &Hold) {
+        if hold.waiting == Waiting::DriverError || matches!(stage, Stage::Save(..) | Stage::Reschedule(..)) {
+            let of_intent = self.intent.as_ref().map(|intent| intent.class.as_str());
+            let class = of_intent.or(self.claim.as_deref().map(Claim::class_name));
+            self.tenure.usage.note_class(class.unwrap_or_default());
+        }
     }
 
     /// The claim has this PV, which may be the volume that we had lost sight of.

@@ -59,6 +59,7 @@ impl Attempt<'_> {
         }
         self.tenure.journal.close(&pin.ticket, Closing::Settled);
         self.tenure.view.borrow_mut().volumes.note_name(name);
+        self.tenure.usage.note_volume(&volume);
         self.account_for(&volume);
         self.tell_of_volume(&volume, is_awaited);
         Ok(Stage::Ended(Hold::SERVED))

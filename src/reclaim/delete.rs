@@ -24,6 +24,7 @@ impl Attempt<'_> {
         let (began, meta) = (Instant::now(), &volume.metadata);
         if self.memory.deleted.as_ref() != Some(&meta.uid) {
             self.delete_from_driver(volume).await?;
+            self.tenure.usage.note_volume(volume);
             self.memory.deleted = Some(meta.uid.clone());
         }
         let api = &self.base.api;

@@ -15,8 +15,9 @@ use futures::FutureExt;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+use crate::capacity::{self, Publisher};
 use crate::cluster::election::Identity;
-use crate::cluster::{Api, Backend};
+use crate::cluster::{Api, Backend, Client};
 use crate::config::Config;
 use crate::driver::{Endpoint, Link};
 use crate::journal::page::Record;
@@ -32,6 +33,8 @@ pub struct Surroundings {
     pub backend: Rc<dyn Backend>,
     /// The same server, under a rate limit that no other work can exhaust.
     pub election_backend: Rc<dyn Backend>,
+    /// The same server, under the rate limit for capacity objects. Without it none are published.
+    pub capacity: Option<Client>,
     pub endpoint: Rc<dyn Endpoint>,
     pub clock: Clock,
     pub hostname: String,
@@ -45,6 +48,7 @@ pub struct Sidecar {
     /// Asks it to finish what it is doing, and return.
     pub stop: CancellationToken,
     tenure: RefCell<Weak<Tenure>>,
+    publisher: RefCell<Weak<Publisher>>,
     /// Outcomes that an earlier spell of work could not store.
     unstored: RefCell<Vec<Record>>,
 }
@@ -60,13 +64,16 @@ enum End {
 
 impl Sidecar {
     pub fn new(config: Config, around: Surroundings) -> Self {
-        let (health, stop, tenure, unstored) = Default::default();
-        Self { config: Rc::new(config), around, health, stop, tenure, unstored }
+        let (health, stop, tenure, publisher, unstored) = Default::default();
+        Self { config: Rc::new(config), around, health, stop, tenure, publisher, unstored }
     }
 
     /// Brings the gauges up to date, for a scrape.
     pub fn measure(&self) {
         self.tenure.borrow().upgrade().map_or_else(clear_gauges, |tenure| tenure.measure());
+        if self.config.capacity.is_some() {
+            capacity::measure(self.publisher.borrow().upgrade().as_deref());
+        }
     }
 
     /// Returns when it has been stopped, or with an error if another driver has taken over the socket.

@@ -52,6 +52,7 @@ async fn start(config: Config) -> Result<ExitCode, String> {
     let around = Surroundings {
         backend: Rc::new(client.with_rate(config.api_rate)),
         election_backend: Rc::new(client.with_rate(ELECTION_RATE)),
+        capacity: config.capacity.as_ref().map(|capacity| client.with_rate(capacity.api_rate)),
         endpoint: Rc::new(socket(&config)),
         clock: Timestamp::now,
         hostname: hostname(),

@@ -9,6 +9,7 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::{End, Sidecar};
+use crate::capacity::{self, Publisher};
 use crate::cluster::election::{Elector, Epoch};
 use crate::cluster::needs::owner;
 use crate::cluster::status::Status;
@@ -63,11 +64,13 @@ impl Sidecar {
             );
         }
         self.unstored.replace(unstored);
-        ["journal", "watches"].into_iter().for_each(|part| base.health.set(part, None));
+        ["journal", "watches", capacity::HEALTH_PART]
+            .into_iter()
+            .for_each(|part| base.health.set(part, None));
         end
     }
 
-    fn upkeep<'a>(&self, tenure: &'a Tenure, elector: Option<&Elector>) -> Vec<LocalBoxFuture<'a, ()>> {
+    fn upkeep<'a>(&self, tenure: &'a Rc<Tenure>, elector: Option<&Elector>) -> Vec<LocalBoxFuture<'a, ()>> {
         let base = &*tenure.base;
         let status = Status {
             owner: owner(&base.config, &base.profile),
@@ -84,6 +87,11 @@ impl Sidecar {
         ];
         if let Some(interval) = base.config.snapshot_sweep_interval.filter(|_| base.profile.snapshots) {
             tasks.push(release::sweep(tenure, interval).boxed_local());
+        }
+        if let (Some(settings), Some(client)) = (&base.config.capacity, &self.around.capacity) {
+            let publisher = Rc::new(Publisher::new(tenure.clone(), settings.clone(), client.clone()));
+            self.publisher.replace(Rc::downgrade(&publisher));
+            tasks.push(async move { publisher.run().await }.boxed_local());
         }
         tasks
     }

@@ -13,6 +13,8 @@ pub struct Feeds {
     pub attachments: Feed,
     pub registrations: Feed,
     pub nodes: Feed,
+    /// Between tries, for these and any other feed.
+    pub longest_delay: Duration,
 }
 
 impl Feeds {
@@ -26,6 +28,7 @@ impl Feeds {
             attachments: Feed::new(Kind::Attachment, longest_delay),
             registrations: Feed::new(Kind::CsiNode, longest_delay),
             nodes: Feed::new(Kind::Node, longest_delay),
+            longest_delay,
         }
     }
 

@@ -10,6 +10,7 @@ mod gauges;
 mod relay;
 mod scan;
 mod topic;
+mod usage;
 mod watches;
 
 use std::cell::{Cell, RefCell};
@@ -22,6 +23,7 @@ use self::feeds::Feeds;
 pub use self::gauges::{Blocked, Tally, clear_gauges};
 use self::scan::Scans;
 pub use self::topic::Topic;
+use self::usage::Usage;
 use crate::cluster::ApiResult;
 use crate::cluster::election::Epoch;
 use crate::cluster::needs::owner;
@@ -40,6 +42,7 @@ pub struct Tenure {
     /// When there last was a reason to doubt the view.
     doubted: Cell<Option<Instant>>,
     pub tally: RefCell<Tally>,
+    pub usage: Usage,
     /// By the claim's UID, which may outlive the claim.
     pub claims: Queue<Rc<str>, Topic>,
     /// By the PV's name.
@@ -59,6 +62,7 @@ impl Tenure {
             scans: Scans::default(),
             doubted: Cell::new(None),
             tally: RefCell::default(),
+            usage: Usage::new(config.capacity.is_some()),
             claims: Queue::new("claims", config.retry),
             volumes: Queue::new("volumes", config.retry),
             sources: Queue::new("sources", config.retry),
@@ -70,6 +74,9 @@ impl Tenure {
         self.claims.announce(&topic);
         self.volumes.announce(&topic);
         self.sources.announce(&topic);
+        if matches!(topic, Topic::Class(_) | Topic::AnyNode | Topic::Feed(_)) {
+            self.usage.layout_changed.raise();
+        }
     }
 
     /// Something has stopped reading this source. Snapshots are not watched, so those of `ours` are looked at now.

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::{Tenure, Topic};
 use crate::cluster::Scope;
 use crate::cluster::feed::{Feed, Update};
-use crate::cluster::needs::watches_nodes;
+use crate::cluster::needs::{uses_topology, watches_nodes};
 use crate::model::{Attachment, Claim, Class, CsiNode, Kind, Map, Node, Record, Volume, names};
 use crate::observe::health::Concern;
 use crate::plan::source::Source;
@@ -64,7 +64,11 @@ impl Tenure {
     }
 
     fn note_status(&self, kind: Kind) {
-        let troubles: Vec<String> = self.feeds.all().into_iter().filter_map(Feed::complaint).collect();
+        // Without topology only capacity tracking follows the nodes, and it reports for itself.
+        let needs_nodes = uses_topology(&self.base.config, &self.base.profile);
+        let is_vital = |feed: &&Feed| needs_nodes || !matches!(feed.kind, Kind::Node | Kind::CsiNode);
+        let troubles: Vec<String> =
+            self.feeds.all().into_iter().filter(is_vital).filter_map(Feed::complaint).collect();
         self.base.health.set("watches", (!troubles.is_empty()).then(|| Concern::Fault(troubles.join("; "))));
         self.announce(Topic::Feed(kind));
     }

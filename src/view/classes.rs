@@ -29,4 +29,8 @@ impl Classes {
     pub fn get(&self, name: &str) -> Option<Rc<Class>> {
         self.0.get(name).cloned()
     }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Rc<Class>> {
+        self.0.iter().map(|(_, class)| class)
+    }
 }

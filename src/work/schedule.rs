@@ -27,7 +27,7 @@ impl Next {
     pub const IDLE: Self = Self::After(Duration::from_mins(15));
     /// For a race that was lost, and is unlikely to be lost again.
     pub const SOON: Self = Self::After(Duration::from_millis(100));
-    const LONGEST_POLL: Duration = Duration::from_secs(14);
+    pub const LONGEST_POLL: Duration = Duration::from_secs(14);
 }
 
 #[derive(Clone, Copy, PartialEq)]

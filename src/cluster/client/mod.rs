@@ -31,7 +31,7 @@ use serde_json::Value;
 use self::bucket::Bucket;
 use self::credentials::Credentials;
 use self::dial::Dialer;
-pub use self::path::{api_path, resource_path};
+pub use self::path::{api_path, group_path, resource_path};
 use self::pool::Pool;
 use self::request::Request;
 use super::backend::{Backend, Change, Edit, Event, Right, Scope};

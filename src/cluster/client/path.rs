@@ -23,12 +23,25 @@ pub fn resource_path(
     namespace: &str,
     name: Option<&str>,
 ) -> ApiResult<String> {
-    let root = if group.is_empty() { ["api"].to_vec() } else { ["apis", group].to_vec() };
     let place = (!namespace.is_empty()).then_some(["namespaces", namespace]);
-    let segments =
-        root.into_iter().chain([version]).chain(place.into_iter().flatten()).chain([plural]).chain(name);
+    joined(group, version, plural, place.into_iter().flatten().chain([plural]).chain(name))
+}
+
+/// The path at which a version of a group lists its resources.
+pub fn group_path(group: &str, version: &str) -> ApiResult<String> {
+    joined(group, version, "apigroups", std::iter::empty())
+}
+
+/// `plural` is for the error.
+fn joined<'a>(
+    group: &'a str,
+    version: &'a str,
+    plural: &str,
+    rest: impl Iterator<Item = &'a str>,
+) -> ApiResult<String> {
+    let root = if group.is_empty() { ["api"].to_vec() } else { ["apis", group].to_vec() };
     let mut path = String::new();
-    for segment in segments {
+    for segment in root.into_iter().chain([version]).chain(rest) {
         if !can_be_name(segment) {
             return Err(not_found(plural, segment));
         }

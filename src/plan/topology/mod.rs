@@ -5,8 +5,8 @@ mod spread;
 mod term;
 
 pub use self::allowed::{allows, unusable_keys};
-pub use self::term::{Term, Terms, sorted, term_of};
-use self::term::{covers, describe};
+use self::term::covers;
+pub use self::term::{Term, Terms, describe, sorted, term_of};
 use super::syntax::is_label_key;
 use crate::driver::csi;
 use crate::model::{AllowedTerm, Map};

@@ -1,0 +1,66 @@
+//! Finds the objects' owner, by climbing from the pod through its controllers.
+
+use http::Method;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIResourceList, ObjectMeta, OwnerReference};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use crate::cluster::{ApiResult, Client, group_path, resource_path};
+
+#[derive(Deserialize)]
+struct AnyObject {
+    metadata: ObjectMeta,
+}
+
+/// Above the pod, the owner itself is never read: roles grant `get` only on what is below it.
+pub async fn look_up(
+    client: &Client,
+    namespace: &str,
+    pod: &str,
+    level: u32,
+) -> Result<OwnerReference, String> {
+    let mut metadata = read(client, resource_path("", "v1", "pods", namespace, Some(pod))).await?;
+    let mut owner = OwnerReference {
+        api_version: "v1".into(),
+        kind: "Pod".into(),
+        name: pod.into(),
+        uid: metadata.uid.take().unwrap_or_default(),
+        ..OwnerReference::default()
+    };
+    for step in 0..level {
+        if step > 0 {
+            metadata = read_owner(client, namespace, &owner).await?;
+        }
+        let controller =
+            metadata.owner_references.iter().flatten().find(|each| each.controller == Some(true));
+        owner = controller.cloned().ok_or_else(|| {
+            let OwnerReference { kind, name, .. } = &owner;
+            format!(
+                "{kind} {name} has no controlling owner, so --capacity-ownerref-level can be {step} at most"
+            )
+        })?;
+    }
+    Ok(OwnerReference { controller: Some(true), block_owner_deletion: None, ..owner })
+}
+
+/// It may be of any kind, so discovery has to say where it is.
+async fn read_owner(client: &Client, namespace: &str, owner: &OwnerReference) -> Result<ObjectMeta, String> {
+    let OwnerReference { api_version, kind, name, .. } = owner;
+    let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
+    let served: APIResourceList = get(client, group_path(group, version)).await?;
+    let resource = served.resources.iter().find(|each| each.kind == *kind && !each.name.contains('/'));
+    let resource =
+        resource.ok_or_else(|| format!("the API server does not serve {kind} in {api_version}"))?;
+    let namespace = if resource.namespaced { namespace } else { "" };
+    read(client, resource_path(group, version, &resource.name, namespace, Some(name))).await
+}
+
+async fn read(client: &Client, path: ApiResult<String>) -> Result<ObjectMeta, String> {
+    get(client, path).await.map(|object: AnyObject| object.metadata)
+}
+
+async fn get<T: DeserializeOwned>(client: &Client, path: ApiResult<String>) -> Result<T, String> {
+    let path = path.map_err(|error| error.message)?;
+    let reply = client.json(Method::GET, &path, None).await.map_err(|error| error.message)?;
+    serde_json::from_value(reply).map_err(|_| format!("cannot decode what the API server sent for {path}"))
+}
