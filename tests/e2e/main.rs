@@ -2,9 +2,21 @@
 //!
 //! They are one test binary so that they share one control plane. `hack/test.sh` sets it up.
 
+mod deletion;
 mod downloads;
+mod election;
 mod harness;
+mod in_cluster;
+mod in_tree;
+mod journal;
+mod journal_modes;
+mod node_deployment;
+mod outages;
 mod provisioning;
+mod secrets;
+mod sources;
+mod staging;
+mod topology;
 
 use std::path::PathBuf;
 

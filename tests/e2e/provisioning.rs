@@ -1,8 +1,10 @@
 //! The main job: a claim gets a volume, and the volume goes with the claim.
 
-use testkit::kind::{ATTACHMENT, CLAIM, PV};
-use testkit::{Call, Capability, Code, Fault, Json, holds_for, json, seconds, wait};
+use testkit::csi::volume_capability::{AccessType, access_mode::Mode};
+use testkit::kind::CLAIM;
+use testkit::{Call, Code, Fault, Json, json};
 
+use crate::staging::{FAST_RETRIES, bound_volume};
 use crate::world;
 
 #[test]
@@ -29,64 +31,11 @@ fn a_claim_gets_a_volume_that_goes_with_it() {
 }
 
 #[test]
-fn a_retained_volume_outlives_its_claim_and_its_pv() {
-    let world = world();
-    world.class().retain().create();
-    world.start(&[]);
-    world.claim("data").create();
-    let pv = world.bound("data");
-
-    world.remove(CLAIM, "data");
-    wait("the PV to be released", || world.get(PV, pv.name()).unwrap().phase() == "Released");
-    world.remove(PV, pv.name());
-    holds_for(seconds(2), "no volume is deleted", || world.driver.deletes().is_empty());
-    assert_eq!(world.driver.disk_count(), 1);
-}
-
-#[test]
-fn the_volume_is_made_in_the_selected_nodes_zone() {
-    let world = world();
-    world.node("1", "a");
-    let node = world.node("2", "b");
-    world.class().late_binding().create();
-    world.start(&[]);
-    world.claim("data").on_node(&node).create();
-
-    let pv = world.bound("data");
-    assert_eq!(world.driver.disks()[0].zone, "b");
-    let in_zone = json!({"key": world.zone_key, "operator": "In", "values": ["b"]});
-    assert_eq!(
-        pv["spec"]["nodeAffinity"]["required"]["nodeSelectorTerms"],
-        json!([{"matchExpressions": [in_zone]}])
-    );
-}
-
-#[test]
-fn secrets_reach_the_driver_and_not_the_log() {
-    let world = world();
-    world.secret("data-login", &[("password", "correct-horse")]);
-    world
-        .class()
-        .parameter("csi.storage.k8s.io/provisioner-secret-name", "${pvc.name}-login")
-        .parameter("csi.storage.k8s.io/provisioner-secret-namespace", "${pvc.namespace}")
-        .create();
-    let sidecar = world.start(&["-v=5"]);
-    world.claim("data").create();
-    world.bound("data");
-    world.delete(CLAIM, "data");
-    world.nothing_left();
-
-    assert_eq!(world.driver.creates()[0].secrets["password"], "correct-horse");
-    assert_eq!(world.driver.deletes()[0].secrets["password"], "correct-horse");
-    assert!(!sidecar.log().contains("correct-horse"));
-}
-
-#[test]
 fn an_uncertain_answer_is_followed_by_the_same_request() {
     let world = world();
     world.class().create();
     world.driver.inject_times(2, Call::Create, Fault::MakeThenFail(Code::Unavailable));
-    world.start(&["--retry-interval-start=100ms"]);
+    world.start(FAST_RETRIES);
     world.claim("data").create();
 
     world.bound("data");
@@ -101,7 +50,7 @@ fn a_volume_that_is_too_small_is_deleted_and_made_again() {
     let world = world();
     world.class().create();
     world.driver.inject_times(1, Call::Create, Fault::ShortSize);
-    world.start(&["--retry-interval-start=100ms"]);
+    world.start(FAST_RETRIES);
     world.claim("data").create();
 
     assert_eq!(world.bound("data")["spec"]["capacity"]["storage"], "1Gi");
@@ -109,18 +58,31 @@ fn a_volume_that_is_too_small_is_deleted_and_made_again() {
 }
 
 #[test]
-fn deletion_waits_for_detachment() {
+fn a_block_claim_gets_its_modes_and_the_flags_shape_the_request() {
     let world = world();
-    world.driver.enable(Capability::PublishUnpublishVolume);
     world.class().create();
-    world.start(&[]);
-    world.claim("data").create();
-    let pv = world.bound("data");
-    let attachment = world.attach(pv.name());
+    world.start(&["--volume-name-prefix=disk", "--volume-name-uuid-length=12", "--extra-create-metadata"]);
+    let claim = world.claim("data").spec(json!({"volumeMode": "Block", "accessModes": ["ReadWriteMany"]}));
+    let name = format!("disk-{}", &claim.create().uid().replace('-', "")[..12]);
 
-    world.remove(CLAIM, "data");
-    wait("the PV to be released", || world.get(PV, pv.name()).unwrap().phase() == "Released");
-    holds_for(seconds(2), "no volume is deleted", || world.driver.deletes().is_empty());
-    world.delete(ATTACHMENT, &attachment);
-    world.nothing_left();
+    let pv = world.bound("data");
+    assert_eq!((pv.name(), pv["spec"]["volumeMode"].text()), (&*name, "Block"));
+    let request = &world.driver.creates()[0];
+    assert_eq!(request.parameters["csi.storage.k8s.io/pvc/name"], "data");
+    assert_eq!(request.parameters["csi.storage.k8s.io/pv/name"], name);
+    let capability = &request.volume_capabilities[0];
+    assert!(matches!(capability.access_type, Some(AccessType::Block(_))));
+    assert_eq!(capability.access_mode.unwrap().mode(), Mode::MultiNodeMultiWriter);
+}
+
+#[test]
+fn an_impossible_claim_is_told_why_and_holds_up_no_other() {
+    let world = world();
+    world.class().create();
+    world.start(&["--worker-threads=1"]);
+    world.claim("picky").spec(json!({"selector": {"matchLabels": {"a": "b"}}})).create();
+    world.warned("picky", "Selector is not supported");
+
+    bound_volume(&world, "data");
+    assert_eq!(world.driver.creates().len(), 1);
 }

@@ -49,6 +49,14 @@ impl Default for ClusterOptions {
     }
 }
 
+impl ClusterOptions {
+    /// An API server alone. Claims must be `handed_over`, are never bound, and go as soon as they are deleted.
+    pub fn bare() -> Self {
+        let api_server_flags = vec!["--disable-admission-plugins=StorageObjectInUseProtection".to_owned()];
+        Self { controllers: false, audit: false, crds: Vec::new(), api_server_flags }
+    }
+}
+
 pub struct Cluster {
     pub api: Api,
     pub folder: PathBuf,

@@ -62,6 +62,12 @@ impl Draft<'_> {
         self.with(json!({"metadata": {"annotations": {SELECTED_NODE: node}}}))
     }
 
+    /// For a claim in a cluster without controllers: gives it to the driver, as the PV controller would.
+    pub fn handed_over(self) -> Self {
+        let annotations = json!({"volume.kubernetes.io/storage-provisioner": self.world.driver.name()});
+        self.with(json!({"metadata": {"annotations": annotations}}))
+    }
+
     /// For a claim: fills it from a snapshot or another claim.
     pub fn source(self, kind: Kind, name: &str) -> Self {
         let group = Some(kind.group_version().0).filter(|group| !group.is_empty());

@@ -62,6 +62,13 @@ impl World {
         Some(lease["spec"]["holderIdentity"].text().to_owned()).filter(|holder| !holder.is_empty())
     }
 
+    /// The Leases that hold the journal, by name.
+    pub fn journal_pages(&self) -> Vec<Value> {
+        let mut leases = self.list(LEASE);
+        leases.retain(|lease| lease["metadata"]["labels"]["csi-provisioner/role"] == "journal");
+        leases
+    }
+
     /// The sidecars' events. Those of Kubernetes' own controllers are left out.
     pub fn events(&self) -> Vec<Value> {
         let driver = self.driver.name();

@@ -1,0 +1,145 @@
+//! What the journal brings through a `kill -9`, and what it refuses to destroy.
+
+use std::collections::BTreeSet;
+
+use testkit::kind::{CLAIM, CLASS, LEASE, PV};
+use testkit::{Call, Cluster, ClusterOptions, Code, Fault, Json, World};
+use testkit::{in_parallel, json, seconds, wait, wait_up_to};
+
+use crate::staging::{NO_TIMEOUT, abandoned_disk, await_metric, in_mid_call, reclaim_policy};
+use crate::{binary, world};
+
+#[track_caller]
+fn assert_recovered_as_retain(world: &World, volume: &str) {
+    let pv = wait("a released PV", || world.get(PV, volume).filter(|pv| pv.phase() == "Released"));
+    assert_eq!(reclaim_policy(&pv), "Retain");
+    world.event(volume, "VolumeRecoveredAsRetain");
+    assert!(world.driver.deletes().is_empty());
+}
+
+#[test]
+fn a_disk_whose_claim_went_while_the_sidecar_was_dead_is_deleted() {
+    let world = world();
+    world.class().create();
+    abandoned_disk(&world);
+
+    let sidecar = world.start(&[]);
+    world.nothing_left();
+    await_metric(&sidecar, "csi_provisioner_intents", &[], 0.0);
+}
+
+#[test]
+fn a_request_stays_the_same_across_a_kill_though_nodes_and_flags_change() {
+    let world = world();
+    world.node("1", "m");
+    world.class().create();
+    in_mid_call(&world, &["--extra-create-metadata"]).0.kill();
+    world.node("2", "a");
+    world.node("3", "z");
+    world.driver.heal();
+
+    world.start(&["--default-fstype=xfs"]);
+    assert_eq!(reclaim_policy(&world.bound("data")), "Delete");
+    let requests = world.driver.creates();
+    assert_eq!(requests, [requests[0].clone(), requests[0].clone()]);
+}
+
+#[test]
+fn an_intent_is_parked_until_its_class_is_as_it_was() {
+    let world = world();
+    world.class().parameter("type", "ssd").create();
+    in_mid_call(&world, &[]).0.kill();
+    world.driver.heal();
+    world.remove(CLASS, &world.name);
+
+    let sidecar = world.start(&[]);
+    assert!(world.warned("data", "is gone").contains("intents forget"));
+    await_metric(&sidecar, "csi_provisioner_intents", &[("state", "parked")], 1.0);
+    world.class().parameter("type", "hdd").create();
+    world.warned("data", "no longer has the parameters");
+    assert_eq!(world.driver.calls(Call::Create), 1);
+
+    world.remove(CLASS, &world.name);
+    world.class().parameter("type", "ssd").create();
+    world.bound("data");
+}
+
+#[test]
+fn pages_from_a_backup_never_delete_a_disk_that_was_kept() {
+    let world = world();
+    world.class().create();
+    let (sidecar, volume) = in_mid_call(&world, &[]);
+    let backup = world.journal_pages();
+    world.driver.heal();
+    world.bound("data");
+    world.patch(PV, &volume, json!({"spec": {"persistentVolumeReclaimPolicy": "Retain"}}));
+    world.remove(CLAIM, "data");
+    world.remove(PV, &volume);
+    sidecar.kill();
+
+    for mut page in backup {
+        world.remove(LEASE, page.name());
+        page.merge(json!({"metadata": {"uid": null, "resourceVersion": null}}));
+        world.create(LEASE, page.name(), page.clone());
+    }
+    world.start(&[]);
+    assert_recovered_as_retain(&world, &volume);
+}
+
+#[test]
+fn recovered_volumes_are_retained_on_request() {
+    let world = world();
+    world.class().create();
+    let volume = abandoned_disk(&world);
+
+    let sidecar = world.start(&["--recovered-volumes=retain"]);
+    assert_recovered_as_retain(&world, &volume);
+    await_metric(&sidecar, "csi_provisioner_recovered_as_retain_total", &[], 1.0);
+}
+
+#[test]
+fn a_request_with_five_thousand_segments_survives_a_restart() {
+    let world = world();
+    world.driver.configure(|settings| settings.topology = true);
+    // Scattered, so that they compress no better than the names of real nodes.
+    let scattered = |index: u64| format!("gke-pool-{:016x}", index.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    let places = json!({"key": world.zone_key, "values": Vec::from_iter((0..5000).map(scattered))});
+    world.class().with(json!({"allowedTopologies": [{"matchLabelExpressions": [places]}]})).create();
+    abandoned_disk(&world);
+
+    world.start(&[]);
+    world.nothing_left();
+    let requests = world.driver.creates();
+    assert_eq!(requests[0].accessibility_requirements.as_ref().unwrap().requisite.len(), 5000);
+    assert!(requests.len() == 2 && requests[0] == requests[1]);
+}
+
+/// On a cluster of its own, so that its load slows no other test's requests.
+#[test]
+fn a_thousand_open_intents_survive_a_restart() {
+    const COUNT: usize = 1000;
+    const FLAGS: &[&str] =
+        &[NO_TIMEOUT, "--journal=required", "--kube-api-qps=-1", "--retry-interval-start=5m"];
+    let world = World::on(Cluster::start(ClusterOptions::bare()), binary());
+    world.class().create();
+    in_parallel(0..COUNT, |index| drop(world.claim(&format!("data-{index}")).handed_over().create()));
+    world.driver.inject(Call::Create, Fault::MakeThenFail(Code::Unavailable));
+    let sidecar = world.start(FLAGS);
+    wait_up_to(seconds(300), "every disk", || world.driver.disk_count() == COUNT);
+
+    sidecar.kill();
+    in_parallel(0..COUNT, |index| world.delete(CLAIM, &format!("data-{index}")));
+    assert!(world.list(CLAIM).is_empty() && world.pvs().is_empty());
+    world.driver.heal();
+    let sidecar = world.start(FLAGS);
+    wait_up_to(seconds(300), "every PV", || {
+        sidecar.metric("controller_persistentvolumeclaim_provision_total", &[]) == Some(COUNT as f64)
+    });
+
+    let pvs = world.pvs();
+    let handles = pvs.iter().map(|pv| pv["spec"]["csi"]["volumeHandle"].text().to_owned());
+    let disks = world.driver.disks().into_iter().map(|disk| disk.id);
+    assert!(BTreeSet::from_iter(handles) == BTreeSet::from_iter(disks));
+    assert!(pvs.len() == COUNT && pvs.iter().all(|pv| reclaim_policy(pv) == "Delete"));
+    await_metric(&sidecar, "csi_provisioner_intents", &[], 0.0);
+}
