@@ -9,7 +9,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use serde_json::{Value, json};
 
 use crate::kind::{CRD, REFERENCE_GRANT, SERVICE_ACCOUNT, SNAPSHOT, SNAPSHOT_CONTENT};
-use crate::{Api, Json, Kind, Port, Process, credentials, lock, scratch, seconds, wait, wait_up_to};
+use crate::{Api, Etcd, Json, Kind, Port, Process, credentials, lock, scratch, seconds, wait, wait_up_to};
 
 const API_SERVER: &str = "kube-apiserver";
 const CERTIFICATES: &str = "apiserver.crt";
@@ -59,6 +59,7 @@ impl ClusterOptions {
 
 pub struct Cluster {
     pub api: Api,
+    pub etcd: Etcd,
     pub folder: PathBuf,
     /// Whether other tests run here too, so that a test must tidy up and may not stop the API server.
     pub(crate) shared: bool,
@@ -91,21 +92,24 @@ impl Cluster {
         credentials::write_account_keys(&folder);
 
         let [clients, peers] = etcd_ports.each_ref().map(|port| format!("http://{}", port.address()));
-        let etcd = run(&folder, "etcd", &etcd_flags(&clients, &peers));
+        let mut programs = BTreeMap::from([("etcd", run(&folder, "etcd", &etcd_flags(&clients, &peers)))]);
+        let etcd = Etcd::at(&clients);
+        // This also puts resource version 1 before all that the API server will remember.
+        await_start(&programs, || etcd.advance());
         let mut flags: Vec<String> = API_SERVER_FLAGS.iter().map(|&flag| flag.to_owned()).collect();
         flags.extend([format!("--etcd-servers={clients}"), format!("--secure-port={}", port.number)]);
         if options.audit {
             flags.extend(audit_flags(&folder));
         }
         flags.extend(options.api_server_flags);
-        let api_server = run(&folder, API_SERVER, &flags);
-        let programs = BTreeMap::from([("etcd", etcd), (API_SERVER, api_server)]);
+        programs.insert(API_SERVER, run(&folder, API_SERVER, &flags));
 
         // The key is written after the certificate, which is then whole.
         await_start(&programs, || folder.join("apiserver.key").exists());
         let api = Api::new(format!("https://{}", port.address()), &folder.join(CERTIFICATES), token.clone());
         let cluster = Self {
             api,
+            etcd,
             folder,
             shared,
             drivers: Mutex::default(),
@@ -238,7 +242,7 @@ fn run(folder: &Path, program: &str, flags: &[impl AsRef<str>]) -> Arc<Process> 
 }
 
 fn await_start(programs: &BTreeMap<&str, Arc<Process>>, mut started: impl FnMut() -> bool) {
-    wait_up_to(seconds(240), "the API server to start", || {
+    wait_up_to(seconds(240), "the control plane to start", || {
         for (name, process) in programs {
             assert!(process.is_alive(), "{name} exited:\n{}", process.log_tail(20));
         }

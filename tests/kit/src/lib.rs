@@ -17,6 +17,7 @@ mod api;
 mod cluster;
 mod credentials;
 mod driver;
+mod etcd;
 mod http;
 mod json;
 pub mod kind;
@@ -38,6 +39,7 @@ pub mod csi {
 pub use api::{Api, ApiError, Watch};
 pub use cluster::{Cluster, ClusterOptions};
 pub use driver::{Call, Capability, Disk, Driver, Fault, Settings};
+pub use etcd::Etcd;
 pub use json::Json;
 pub use kind::Kind;
 pub use parallel::in_parallel;

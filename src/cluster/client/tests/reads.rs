@@ -122,6 +122,8 @@ fn a_watch_from_too_old_a_version_has_expired() {
     let world = world();
     let client = client(&world);
     for kind in [Kind::Claim, Kind::Class] {
-        assert_eq!(fault(client.watch(kind, &Scope::default(), &mut "1".into(), &mut drop)), Fault::Expired);
+        let watch = async { client.watch(kind, &Scope::default(), &mut "1".into(), &mut drop).await };
+        let in_time = async { tokio::time::timeout(testkit::PATIENCE, watch).await.unwrap() };
+        assert_eq!(fault(in_time), Fault::Expired);
     }
 }
