@@ -1,7 +1,9 @@
 //! The subcommands that say what is wrong. Each gathers facts, decides in pure functions and prints a `Report`.
 
+mod intents;
 mod options;
 mod reader;
+mod rehearse;
 mod render;
 mod report;
 mod words;
@@ -20,6 +22,8 @@ pub type Env<'a> = &'a dyn Fn(&str) -> Option<String>;
 pub fn command<'a>(args: &'a [String], env: Env<'a>) -> Option<LocalBoxFuture<'a, ExitCode>> {
     let (word, args) = args.split_first()?;
     let run: LocalBoxFuture<Result<ExitCode, Exit>> = match word.as_str() {
+        "intents" => intents::run(args, env).boxed_local(),
+        "rehearse" => rehearse::run(args, env).boxed_local(),
         _ => return None,
     };
     Some(run.map(|outcome| outcome.unwrap_or_else(Exit::report)).boxed_local())

@@ -22,6 +22,13 @@ use crate::work::{Next, digest};
 /// A class made together with its claim may reach us a moment later.
 const CLASS_GRACE: Duration = Duration::from_secs(5);
 
+/// What is to be done for a claim whose turn has come.
+pub enum Plan {
+    Populator,
+    Reschedule { node: String, cause: String },
+    Request(Box<Prepared>),
+}
+
 impl Attempt<'_> {
     pub(super) async fn examine(&mut self) -> Result<Stage, Hold> {
         if let Some((ticket, intent)) = self.tenure.journal.open_for(&self.uid) {
@@ -43,18 +50,30 @@ impl Attempt<'_> {
         let message =
             format!("External provisioner is provisioning volume for claim \"{}\"", claim.metadata.key());
         self.tell("Provisioning", message);
-        let content = self.content_of(&claim).await?;
+        match self.plan(&claim, &class).await? {
+            Plan::Populator => {
+                self.tell_of_populator();
+                Err(Hold::NOT_OURS)
+            }
+            Plan::Reschedule { node, cause } => Ok(Stage::Reschedule(node, cause)),
+            Plan::Request(prepared) => {
+                prepared.cautions.iter().for_each(|caution| self.caution(caution.clone()));
+                self.protect_source(&prepared).await?;
+                self.open(*prepared)
+            }
+        }
+    }
+
+    /// It reads and never writes.
+    pub(super) async fn plan(&self, claim: &Claim, class: &Rc<Class>) -> Result<Plan, Hold> {
+        let content = self.content_of(claim).await?;
         if content == Content::Populator {
-            self.tell_of_populator();
-            return Err(Hold::NOT_OURS);
+            return Ok(Plan::Populator);
         }
-        if let Some(reschedule) = self.check_selected_node(&claim).await? {
-            return Ok(reschedule);
+        if let Some((node, cause)) = self.check_selected_node(claim).await? {
+            return Ok(Plan::Reschedule { node, cause });
         }
-        let prepared = self.prepare(&claim, &class, content).await?;
-        prepared.cautions.iter().for_each(|caution| self.caution(caution.clone()));
-        self.protect_source(&prepared).await?;
-        self.open(prepared)
+        Ok(Plan::Request(Box::new(self.prepare(claim, class, content).await?)))
     }
 
     /// Holds the claim until the feed has been listed, and says why if that keeps failing.

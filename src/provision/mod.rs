@@ -14,6 +14,7 @@ mod examine;
 mod hold;
 mod pin;
 mod prepare;
+mod preview;
 mod race;
 mod record;
 mod recover;
@@ -31,6 +32,7 @@ use tokio::time::Instant;
 
 use self::hold::Hold;
 use self::pin::Pin;
+pub use self::preview::{Preview, preview};
 use self::race::Race;
 use crate::driver::csi;
 use crate::journal::Ticket;

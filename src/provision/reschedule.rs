@@ -1,6 +1,6 @@
 //! Hands a claim back to the scheduler when its selected node is gone or full.
 
-use super::{Attempt, Hold, Stage};
+use super::{Attempt, Hold};
 use crate::cluster::needs::uses_topology;
 use crate::cluster::{ApiResult, Edit};
 use crate::model::{Claim, CsiNode, Key, Kind, Node, names};
@@ -10,8 +10,8 @@ use crate::view::Waiting;
 use crate::work::{Next, digest};
 
 impl Attempt<'_> {
-    /// The stage to go to if the claim's node does not exist.
-    pub(super) async fn check_selected_node(&self, claim: &Claim) -> Result<Option<Stage>, Hold> {
+    /// The claim's node and what is wrong with it, if it does not exist.
+    pub(super) async fn check_selected_node(&self, claim: &Claim) -> Result<Option<(String, String)>, Hold> {
         let (config, api) = (&self.base.config, &self.base.api);
         let is_placed_by_nodes = uses_topology(config, &self.base.profile) && config.node.is_none();
         let Some(node) = claim.selected_node().filter(|_| is_placed_by_nodes) else { return Ok(None) };
@@ -29,7 +29,7 @@ impl Attempt<'_> {
         } else {
             return Err(Hold::quiet(Waiting::Topology, Next::Poll));
         };
-        Ok(Some(Stage::Reschedule(node.into(), cause)))
+        Ok(Some((node.into(), cause)))
     }
 
     pub(super) async fn reschedule(&mut self, node: &str, cause: &str) -> Hold {

@@ -7,7 +7,7 @@ use tracing::{info, warn};
 
 use super::{Attempt, Hold};
 use crate::cluster::Fault;
-use crate::model::{Kind, Volume, names};
+use crate::model::{Kind, Secret, Volume, names};
 use crate::observe::metrics::METRICS;
 use crate::plan::disk::Disk;
 use crate::plan::guard::still_used_by;
@@ -42,7 +42,11 @@ impl Attempt<'_> {
         Ok(())
     }
 
-    async fn delete_from_driver(&mut self, volume: &Volume) -> Result<(), Hold> {
+    /// The id and the credentials to delete with, or `None` if the volume is to stay. It reads and never writes.
+    pub(super) async fn clear_for_deletion(
+        &mut self,
+        volume: &Volume,
+    ) -> Result<Option<(String, Secret)>, Hold> {
         let ownership = &self.base.ownership;
         ownership.reaches(volume).map_err(Hold::invalid)?;
         let id = ownership.volume_id(volume).map_err(Hold::invalid)?;
@@ -53,7 +57,7 @@ impl Attempt<'_> {
 
         let is_shared = self.tenure.view.borrow().volumes.may_share_its_disk(volume, &ownership.driver);
         if is_shared && self.leaves_disk_to_another(volume).await? {
-            return Ok(());
+            return Ok(None);
         }
         let secret = self.read_secret(volume).await?;
         // Those reads took time, in which someone may have changed their mind.
@@ -67,16 +71,19 @@ impl Attempt<'_> {
             }
             self.require_detached(volume)?;
         }
+        Ok(Some((id, secret.unwrap_or_default())))
+    }
 
+    async fn delete_from_driver(&mut self, volume: &Volume) -> Result<(), Hold> {
+        let Some((id, secret)) = self.clear_for_deletion(volume).await? else { return Ok(()) };
         self.listen(Topic::DriverConnected);
         let down =
             |cause| Hold::failed(Blocked::Driver, format!("waiting for the driver: {cause}"), Next::IDLE);
         let session = self.base.link.session().map_err(down)?;
-        if let Some(caution) = ownership.plugin.and_then(|plugin| plugin.deletion_warning(volume)) {
+        if let Some(caution) = self.base.ownership.plugin.and_then(|plugin| plugin.deletion_warning(volume)) {
             self.caution(volume, caution);
         }
-        let deletion =
-            session.delete_volume(&id, &secret.unwrap_or_default(), volume.spec.source.csi.is_none()).await;
+        let deletion = session.delete_volume(&id, &secret, volume.spec.source.csi.is_none()).await;
         deletion.map_err(|error| Hold::failed(Blocked::DriverError, error.to_string(), Next::Retry))
     }
 

@@ -4,6 +4,7 @@
 
 mod delete;
 mod finalizer;
+mod preview;
 mod secret;
 
 use std::cell::RefCell;
@@ -13,6 +14,7 @@ use std::rc::Rc;
 use tokio::time::Instant;
 use tracing::warn;
 
+pub use self::preview::{Preview, preview};
 use crate::cluster::ApiError;
 use crate::model::{Key, Kind, Volume};
 use crate::observe::metrics::METRICS;

@@ -45,14 +45,27 @@ impl Tenure {
             volumes.boxed_local(),
             self.scans.answer(&base.api, &base.profile.name).boxed_local(),
         ];
-        if base.profile.attaches {
+        if self.follows(Kind::Attachment) {
             tasks.push(attachments.boxed_local());
         }
-        if watches_nodes(&base.config, &base.profile) {
+        if self.follows(Kind::Node) {
             tasks.push(self.follow(&feeds.registrations, Self::apply_registration).boxed_local());
             tasks.push(nodes.boxed_local());
         }
         run_all(tasks).await;
+    }
+
+    /// The feeds that `watch` keeps current, for this driver and configuration.
+    pub fn followed_feeds(&self) -> impl Iterator<Item = &Feed> {
+        self.feeds.all().into_iter().filter(|feed| self.follows(feed.kind))
+    }
+
+    fn follows(&self, kind: Kind) -> bool {
+        match kind {
+            Kind::Attachment => self.base.profile.attaches,
+            Kind::Node | Kind::CsiNode => watches_nodes(&self.base.config, &self.base.profile),
+            _ => true,
+        }
     }
 
     async fn follow<R: Record>(&self, feed: &Feed, apply: fn(&Self, Update<R>)) {

@@ -1,0 +1,50 @@
+//! What an attempt would do for a claim now, found by the same steps less those that write.
+
+use std::rc::Rc;
+
+use tokio::sync::Mutex;
+
+use super::examine::Plan;
+use super::{Attempt, Hold, Memory};
+use crate::plan::intent::{Intent, Parameters};
+use crate::plan::ownership::assigned_node;
+use crate::tenure::Tenure;
+use crate::view::Waiting;
+
+pub enum Preview {
+    Request(Box<Intent>, Parameters),
+    /// With the cause.
+    Reschedule(String),
+    Waits(String),
+    /// The claim has its PV, or is not ours to serve as it is.
+    Nothing,
+}
+
+pub async fn preview(tenure: &Tenure, uid: Rc<str>) -> Preview {
+    let lookup = Mutex::new(());
+    Attempt::new(tenure, &lookup, uid, Memory::default()).preview().await.unwrap_or_else(|hold| {
+        match (hold.warning, hold.waiting) {
+            (Some(warning), _) => Preview::Waits(warning),
+            (None, Waiting::Binding | Waiting::Elsewhere) => Preview::Nothing,
+            (None, Waiting::Class) => Preview::Waits("its storageclass is not found".into()),
+            (None, Waiting::Race) => Preview::Waits("no node has taken it yet".into()),
+            (None, _) => Preview::Waits("the cluster is changing under it".into()),
+        }
+    })
+}
+
+impl Attempt<'_> {
+    async fn preview(&mut self) -> Result<Preview, Hold> {
+        let claim = self.claim.clone().ok_or(Hold::NOT_OURS)?;
+        let class = self.class_of(&claim)?;
+        if self.base.config.node.is_some() && assigned_node(&claim).is_none() {
+            return Err(Hold { waiting: Waiting::Race, ..Hold::NOT_OURS });
+        }
+        self.require_turn(&claim, &class).await?;
+        Ok(match self.plan(&claim, &class).await? {
+            Plan::Populator => Preview::Nothing,
+            Plan::Reschedule { cause, .. } => Preview::Reschedule(cause),
+            Plan::Request(prepared) => Preview::Request(Box::new(prepared.intent), prepared.parameters),
+        })
+    }
+}
