@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Measures a release build beside another sidecar: hack/bench.sh OTHER_SIDECAR. See --help.
+set -euo pipefail
+# shellcheck source=hack/common.sh
+source "$(dirname "$0")/common.sh"
+
+use_control_plane
+if [ -n "${CSI_PROVISIONER:-}" ]; then
+  CSI_PROVISIONER=$(program_in CSI_PROVISIONER)
+else
+  CSI_PROVISIONER=$(build --release --bin csi-provisioner)
+fi
+export CSI_PROVISIONER
+# The driver runs inside the benchmark, and an unoptimized one would set the pace.
+bench=$(build --release --package testkit --example bench)
+exec "$bench" --plot="$root/docs/memory.svg" "$@"

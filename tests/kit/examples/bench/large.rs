@@ -1,0 +1,128 @@
+//! One cluster that grows, in which the sidecar has next to nothing to do.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use testkit::kind::{CLAIM, PV};
+use testkit::{Capability, Json, Sidecar, World, wait_up_to};
+
+use crate::measure::{Figure, LIMIT, PEAK_MEMORY, assert_at_work, launch, stage, until_quiet};
+use crate::objects;
+
+const CHANGES_PER_TICK: usize = 50;
+const TICK: Duration = Duration::from_millis(100);
+/// Beyond the numbers of the cluster's own volumes.
+const FIRST_PROBE: usize = 1 << 40;
+
+pub struct Large {
+    world: World,
+    size: usize,
+    probes: Cell<usize>,
+}
+
+impl Large {
+    pub fn new() -> Self {
+        let world = stage();
+        world.driver.enable(Capability::PublishUnpublishVolume);
+        world.driver.configure(|settings| settings.topology = true);
+        Self { world, size: 0, probes: Cell::new(0) }
+    }
+
+    pub fn grow_to(&mut self, size: usize) {
+        let world = &self.world;
+        let mut newest = BTreeMap::new();
+        let added = (self.size..size).flat_map(|index| objects::in_use(world, index));
+        world
+            .cluster
+            .etcd
+            .store(added.inspect(|(kind, object)| _ = newest.insert(*kind, object.name().to_owned())));
+        for (kind, name) in newest {
+            let from_cache = format!("{}?resourceVersion=0", kind.path_of(&world.name, &name));
+            wait_up_to(LIMIT, "the API server to catch up", || {
+                world.api().request("GET", &from_cache, None).is_ok()
+            });
+        }
+        self.size = size;
+    }
+
+    /// Peak memory comes first.
+    pub fn start(&self, binary: &Path) -> [Figure; 4] {
+        let (probe, server) = (self.add_probe(), self.world.cluster.api_server());
+        until_quiet(&self.world, None);
+        let (served, began) = (server.cpu_time(), Instant::now());
+        let sidecar = launch(&self.world, binary);
+        let first_pv = self.serve_probe(&sidecar, probe, began);
+        let figures = [
+            (PEAK_MEMORY, sidecar.peak_mib()),
+            ("seconds to the first PV", first_pv),
+            ("sidecar CPU, s", sidecar.cpu_time().as_secs_f64()),
+            ("API server CPU, s", (server.cpu_time() - served).as_secs_f64()),
+        ];
+        sidecar.kill();
+        figures
+    }
+
+    pub fn churn(&self, binary: &Path, changes: usize) -> [Figure; 2] {
+        let sidecar = self.settled(binary);
+        let (used, began) = (sidecar.cpu_time(), Instant::now());
+        for (tick, first) in (1..).zip((0..changes).step_by(CHANGES_PER_TICK)) {
+            let batch = first..changes.min(first + CHANGES_PER_TICK);
+            self.world
+                .cluster
+                .etcd
+                .store(batch.map(|change| (CLAIM, objects::foreign_claim(&self.world, change))));
+            sleep((TICK * tick).saturating_sub(began.elapsed()));
+        }
+        // Once it has served a later claim, it has seen every change.
+        self.serve_probe(&sidecar, self.add_probe(), began);
+        let each = (sidecar.cpu_time() - used).as_secs_f64() * 1e6 / changes as f64;
+        let figures = [("sidecar CPU for each, microseconds", each), (PEAK_MEMORY, sidecar.peak_mib())];
+        sidecar.kill();
+        figures
+    }
+
+    pub fn relist(&self, binary: &Path) -> [Figure; 3] {
+        let sidecar = self.settled(binary);
+        let used = sidecar.cpu_time();
+        self.world.cluster.stop_api_server();
+        // The new server's history begins after this write, so no watch can be resumed.
+        let probe = self.add_probe();
+        self.world.cluster.restart_api_server();
+        let first_pv = self.serve_probe(&sidecar, probe, Instant::now());
+        let figures = [
+            ("seconds from a ready server to a PV", first_pv),
+            ("sidecar CPU, s", (sidecar.cpu_time() - used).as_secs_f64()),
+            (PEAK_MEMORY, sidecar.peak_mib()),
+        ];
+        sidecar.kill();
+        figures
+    }
+
+    fn settled(&self, binary: &Path) -> Sidecar {
+        let sidecar = launch(&self.world, binary);
+        self.serve_probe(&sidecar, self.add_probe(), Instant::now());
+        sidecar
+    }
+
+    /// Adds one claim for the sidecar to serve, and returns its number.
+    fn add_probe(&self) -> usize {
+        let index = FIRST_PROBE + self.probes.replace(self.probes.get() + 1);
+        self.world.cluster.etcd.store([(CLAIM, objects::pending_claim(&self.world, index))]);
+        index
+    }
+
+    /// Returns the seconds until the claim had its PV, once the sidecar has come to rest and the claim is gone.
+    fn serve_probe(&self, sidecar: &Sidecar, index: usize, since: Instant) -> f64 {
+        while self.world.get(PV, &objects::volume_name(index)).is_none() {
+            assert_at_work(sidecar, since);
+            sleep(Duration::from_millis(20));
+        }
+        let elapsed = since.elapsed().as_secs_f64();
+        until_quiet(&self.world, Some(sidecar));
+        self.world.delete(CLAIM, &objects::claim_name(index));
+        elapsed
+    }
+}
