@@ -52,6 +52,7 @@ impl Process {
         });
         let around = Surroundings {
             election_backend: backend.clone(),
+            capacity: None,
             backend,
             endpoint: Rc::new(Socket { world: world.clone(), fuse: fuse.clone(), is_unjournaled }),
             clock: now,
