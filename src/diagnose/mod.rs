@@ -1,6 +1,11 @@
 //! The subcommands that say what is wrong. Each gathers facts, decides in pure functions and prints a `Report`.
 
+mod doctor;
+mod drivers;
+mod explain;
 mod intents;
+mod leases;
+mod objects;
 mod options;
 mod reader;
 mod rehearse;
@@ -24,6 +29,8 @@ pub fn command<'a>(args: &'a [String], env: Env<'a>) -> Option<LocalBoxFuture<'a
     let run: LocalBoxFuture<Result<ExitCode, Exit>> = match word.as_str() {
         "intents" => intents::run(args, env).boxed_local(),
         "rehearse" => rehearse::run(args, env).boxed_local(),
+        "doctor" => doctor::run(args, env).boxed_local(),
+        "explain" => explain::run(args, env).boxed_local(),
         _ => return None,
     };
     Some(run.map(|outcome| outcome.unwrap_or_else(Exit::report)).boxed_local())

@@ -11,6 +11,7 @@ use super::Env;
 use super::reader::Reader;
 use super::render;
 use super::report::Report;
+use super::words::quoted;
 use crate::cli::Exit;
 use crate::config::ApiAccess;
 
@@ -103,9 +104,28 @@ impl Common {
         given.unwrap_or_else(|| reader.client.default_namespace().to_owned())
     }
 
+    /// The report with our `--kubeconfig` and `--context` in its fix, so that it is not pasted into another cluster.
+    pub fn aimed(&self, report: &Report) -> Report {
+        let kubeconfig =
+            self.kubeconfig.iter().map(|path| format!(" --kubeconfig={}", quoted(&path.to_string_lossy())));
+        let aim: String = kubeconfig
+            .chain(self.context.iter().map(|name| format!(" --context={}", quoted(name))))
+            .collect();
+        let aim_line = |line: &str| match line.split_whitespace().next() {
+            Some("kubectl") => line.replacen("kubectl", &format!("kubectl{aim}"), 1),
+            Some("csi-provisioner") => format!("{line}{aim}"),
+            _ => line.to_owned(),
+        };
+        let mut report = report.clone();
+        if let Some(command) = report.fix.as_mut().and_then(|fix| fix.command.as_mut()) {
+            *command = command.lines().map(aim_line).collect::<Vec<_>>().join("\n");
+        }
+        report
+    }
+
     /// Prints the report and returns its exit code.
     pub fn print(&self, report: &Report, env: Env<'_>) -> ExitCode {
-        let mut out = std::io::stdout();
+        let (report, mut out) = (&self.aimed(report), std::io::stdout());
         let wants_plain = env("NO_COLOR").is_some_and(|value| !value.is_empty())
             || env("TERM").is_some_and(|name| name == "dumb");
         let text = match self.output {

@@ -1,5 +1,6 @@
 //! Reads from the API server under one deadline for the whole command.
 
+use std::sync::mpsc;
 use std::time::Duration;
 
 use http::Method;
@@ -7,7 +8,8 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
-use super::report::{Finding, Report};
+use super::report::{Finding, Report, Verdict};
+use crate::cli::Exit;
 use crate::cluster::{ApiError, ApiResult, Backend, Client, Fault, Scope};
 use crate::config::ApiAccess;
 use crate::model::{Key, Record};
@@ -25,8 +27,15 @@ impl Reader {
     /// Starts the clock. The error is the report to print.
     pub async fn connect(access: &ApiAccess) -> Result<Self, Box<Report>> {
         let deadline = Instant::now() + TIME_ALLOWED;
-        let connected = timeout_at(deadline, Client::connect(access)).await;
-        match connected.unwrap_or_else(|_| Err("the credentials did not come in time".into())) {
+        // A kubeconfig's credential plugin blocks this thread, and with it every timer.
+        let (_connecting, connected) = mpsc::channel::<()>();
+        std::thread::spawn(move || {
+            if connected.recv_timeout(TIME_ALLOWED) == Err(mpsc::RecvTimeoutError::Timeout) {
+                Exit::usage("the kubeconfig's credential plugin gave no answer in time").report();
+                std::process::exit(Verdict::Unknown as i32);
+            }
+        });
+        match Client::connect(access).await {
             Ok(client) => Ok(Self { client, deadline }),
             Err(error) => Err(Box::new(Finding::unknown("api", "NoCredentials", error).into())),
         }

@@ -9,6 +9,7 @@ mod volumes;
 
 pub use attachments::Attachments;
 pub use claims::{Row, Waiting};
+pub use nodes::Nodes;
 
 #[derive(Default)]
 pub struct View {

@@ -1,0 +1,192 @@
+//! The checks of `doctor` that need no further reads.
+
+use std::collections::BTreeSet;
+
+use k8s_openapi::jiff::Timestamp;
+
+use super::workload::Workload;
+use crate::cluster::ApiResult;
+use crate::cluster::election::holder;
+use crate::cluster::lease_names::Owner;
+use crate::cluster::status::Status;
+use crate::config::{Config, JournalMode};
+use crate::diagnose::drivers::{Drivers, driver_for, meant_by, respell};
+use crate::diagnose::leases::Traces;
+use crate::diagnose::report::{Finding, Who};
+use crate::diagnose::words::{count, quoted, some_of};
+use crate::driver::Profile;
+use crate::journal::page::Page;
+use crate::model::{Class, Lease};
+use crate::plan::topology::Nodes;
+
+pub fn flags(config: &Config, origin: &str, workload: Option<&Workload>) -> Vec<Finding> {
+    let place = workload.map(|it| format!("container {} of {}: ", it.container, it.key)).unwrap_or_default();
+    let valid = Finding::ok("flags", "FlagsValid", format!("{place}{origin} and gates are valid"));
+    let notices = config.notices.iter().map(|notice| Finding::warn("flags", "FlagIgnored", notice));
+    [valid].into_iter().chain(notices).collect()
+}
+
+/// `handshake` is `None` away from the pod.
+pub fn driver(config: &Config, handshake: Option<&Result<Profile, String>>) -> Finding {
+    let path = config.socket.display();
+    let profile = match handshake {
+        None => return Finding::skip("driver", "NotInPod", format!("{path} can be reached only in the pod")),
+        Some(Ok(profile)) => profile,
+        Some(Err(cause)) => {
+            let advice = "read the log of the driver's container, and check that both containers mount the \
+                          socket's folder and that --csi-address names the driver's socket.";
+            return Finding::fail("driver", "DriverUnavailable", cause).fix(Who::Administrator, advice, None);
+        }
+    };
+    if let Err(lack) = profile.check_provisions() {
+        let advice = "point --csi-address at the driver's controller service, not its node plugin.";
+        return Finding::fail("driver", "DriverCannotProvision", lack).fix(Who::Administrator, advice, None);
+    }
+    let capabilities = [
+        (true, "provisioning"),
+        (profile.topology, "topology"),
+        (profile.attaches, "attaching"),
+        (profile.snapshots, "snapshots"),
+        (profile.clones, "clones"),
+        (profile.modifies, "attributes classes"),
+    ];
+    let has: Vec<&str> = capabilities.into_iter().filter(|(has, _)| *has).map(|(_, name)| name).collect();
+    Finding::ok(
+        "driver",
+        "DriverReady",
+        format!("{} is ready at {path}, with {}", profile.name, has.join(", ")),
+    )
+}
+
+/// The one driver that has worked from this host, else that the pod mentions, else that has Leases here.
+pub fn guess_driver(known: BTreeSet<&str>, leases: &[Lease], host: &str, pod_text: &str) -> Option<String> {
+    let statuses: Vec<Status> = leases.iter().filter_map(Status::read).collect();
+    let mut names = known;
+    names.extend(statuses.iter().map(|status| status.owner.driver.as_str()));
+    let traces = |name: &str| Traces::find(leases, name, None);
+    let clues: [&dyn Fn(&str) -> bool; 3] = [
+        &|name| {
+            statuses.iter().any(|each| each.owner.driver == name && each.host.starts_with(host))
+                || traces(name).election.is_some_and(|lease| holder(&lease).starts_with(host))
+        },
+        &|name| name.contains('.') && pod_text.contains(name),
+        &|name| traces(name).exist(),
+    ];
+    clues.into_iter().find_map(|fits| match names.iter().filter(|name| fits(name)).collect::<Vec<_>>()[..] {
+        [only] => Some((*only).to_owned()),
+        _ => None,
+    })
+}
+
+pub fn lease(config: &Config, traces: &Traces, now: Timestamp) -> Vec<Finding> {
+    let name = format!("{}/{}", config.lease_namespace, traces.owner.election());
+    let without_leader = match (&config.election, traces.leader(now)) {
+        (Some(_), Some(_)) => return traces.findings(now),
+        (Some(_), None) => {
+            Finding::warn("lease", "NoLease", format!("no sidecar holds the Lease {name} yet"))
+        }
+        (None, _) => {
+            Finding::skip("lease", "NoElection", "--leader-election is off, so run one replica only")
+        }
+    };
+    [without_leader].into_iter().chain(traces.status.iter().flat_map(|_| traces.health())).collect()
+}
+
+fn page_at<'a>(leases: &'a [Lease], owner: &Owner, index: usize) -> Option<&'a Lease> {
+    leases.iter().find(|lease| lease.metadata.name == Some(owner.page(index)))
+}
+
+pub fn page_count(leases: &[Lease], owner: &Owner) -> usize {
+    page_at(leases, owner, 0).and_then(|lease| Page::read(lease).ok()).map_or(1, |page| page.header.pages)
+}
+
+pub fn journal(config: &Config, owner: &Owner, leases: &[Lease], lacks_rights: bool) -> Finding {
+    const RISK: &str = "a restart in mid-request can leak a volume";
+    let out_of_use = |cause: String| match config.journal {
+        JournalMode::Required => {
+            Finding::fail("journal", "JournalUnusable", format!("{cause}, so claims wait"))
+        }
+        _ => Finding::warn("journal", "JournalUnusable", format!("{cause}, so {RISK}")),
+    };
+    if config.journal == JournalMode::Off {
+        return Finding::warn("journal", "JournalOff", format!("--journal=off, so {RISK}"));
+    }
+    if lacks_rights {
+        return out_of_use("the sidecar may not write its pages".into());
+    }
+    let mut records = Vec::new();
+    for index in 0..page_count(leases, owner) {
+        match page_at(leases, owner, index).map(Page::read) {
+            Some(Ok(page)) => records.extend(page.records),
+            Some(Err(why)) => {
+                return out_of_use(format!("the page {} is unusable ({why})", owner.page(index)));
+            }
+            None => {}
+        }
+    }
+    let message = format!("{} in {}", count(records.len(), "open intent"), config.lease_namespace);
+    match records.iter().filter(|record| record.marks.parked.is_some()).count() {
+        0 => Finding::ok("journal", "JournalUsable", message),
+        parked => Finding::warn("journal", "IntentParked", format!("{message}, {parked} parked")).fix(
+            Who::Administrator,
+            "see why they are parked.",
+            format!("csi-provisioner intents -n {}", quoted(&config.lease_namespace)),
+        ),
+    }
+}
+
+pub fn classes(driver: &str, classes: &ApiResult<Vec<Class>>, drivers: &Drivers) -> Vec<Finding> {
+    let classes = match classes {
+        Ok(classes) => classes,
+        Err(error) => return vec![Finding::unread("classes", "storage classes", error)],
+    };
+    let (ours, others): (Vec<_>, Vec<_>) =
+        classes.iter().partition(|class| driver_for(&class.provisioner) == driver);
+    let served = match some_of(ours.iter().map(|class| &class.metadata.name)) {
+        names if names.is_empty() => Finding::warn("classes", "NoClass", format!("none names {driver}")),
+        names => Finding::ok("classes", "ClassFound", format!("{driver} serves {names}")),
+    };
+    let installed = drivers.names();
+    let is_misspelt = |class: &&Class| {
+        !installed.contains(&*class.provisioner) && meant_by(&class.provisioner, [driver]).is_some()
+    };
+    let misspelt = others.into_iter().filter(is_misspelt).map(|Class { metadata, provisioner, .. }| {
+        let message = format!("the class {} names {provisioner}; did you mean {driver}?", metadata.name);
+        let advice = format!(
+            "if the class {} is meant for this driver, create it again. Its claims can stay.",
+            metadata.name
+        );
+        Finding::warn("classes", "ProvisionerMisspelt", message).fix(
+            Who::Administrator,
+            advice,
+            respell(&metadata.name, driver),
+        )
+    });
+    [served].into_iter().chain(misspelt).collect()
+}
+
+pub fn nodes(driver: &str, drivers: &Drivers) -> Finding {
+    let view = match drivers.nodes_of(driver) {
+        Ok(view) => view,
+        Err(error) => return Finding::unread("nodes", "nodes and CSINodes", &error),
+    };
+    let names = || drivers.nodes.iter().flatten().map(|node| node.metadata.name.as_str());
+    let unregistered: Vec<&str> = names().filter(|node| view.keys(node).is_none()).collect();
+    let unlabelled =
+        some_of(names().filter(|node| view.keys(node).is_some_and(|keys| view.term(node, keys).is_none())));
+    let (all, registered) = (names().count(), names().count() - unregistered.len());
+    let mut message = format!("the driver is registered on {registered} of {}", count(all, "node"));
+    if !unregistered.is_empty() {
+        message += &format!(", not on {}", some_of(&unregistered));
+    }
+    match (unlabelled.is_empty(), unregistered.is_empty() && all > 0) {
+        (true, true) => Finding::ok("nodes", "DriverOnNode", message),
+        (true, false) => Finding::warn("nodes", "DriverNotOnNode", message + "; check the node plugin"),
+        (false, _) => {
+            let message = format!(
+                "{message}; topology labels are missing on {unlabelled}; restart the node plugin there"
+            );
+            Finding::warn("nodes", "TopologyMismatch", message)
+        }
+    }
+}

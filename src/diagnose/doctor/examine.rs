@@ -1,0 +1,218 @@
+//! Gathers what `doctor` needs, and puts the checks in the order in which their faults should be fixed.
+
+use std::time::Duration;
+
+use futures::future::{OptionFuture, join_all};
+use http::Method;
+use k8s_openapi::jiff::Timestamp;
+use serde_json::{Value, json};
+use tokio::time::timeout;
+
+use super::rights::{self, Account};
+use super::workload::{ANY_NODE, Workload};
+use super::{binding, changes, checks};
+use crate::cluster::lease_names::Owner;
+use crate::cluster::{ApiResult, Fault, Scope, resource_path};
+use crate::config::Config;
+use crate::diagnose::drivers::Drivers;
+use crate::diagnose::leases::Traces;
+use crate::diagnose::reader::Reader;
+use crate::diagnose::report::{Finding, Report, Status};
+use crate::diagnose::words::count;
+use crate::driver::{Endpoint, Profile};
+use crate::model::{Class, Key, Lease};
+use crate::sidecar::process::{hostname, socket};
+
+/// The rights depend on the driver's answer, and need the rest of the time.
+const HANDSHAKE: Duration = Duration::from_secs(4);
+
+pub struct Patient {
+    pub config: Config,
+    /// Where the flags came from, in words.
+    pub origin: &'static str,
+    /// With `--from`.
+    pub workload: Option<Workload>,
+    /// With `--driver`.
+    pub driver: Option<String>,
+}
+
+/// What can be read before the driver's name is known.
+struct Survey {
+    now: Timestamp,
+    version: String,
+    account: Result<Account, String>,
+    classes: ApiResult<Vec<Class>>,
+    drivers: Drivers,
+    leases: ApiResult<Vec<Lease>>,
+}
+
+impl Patient {
+    pub async fn examine(&self, reader: Result<Reader, Box<Report>>) -> Report {
+        let survey = async {
+            let reader = reader.map_err(|report| Finding::unknown("api", report.reason, report.message))?;
+            let survey = self.survey(&reader).await;
+            Ok((survey.map_err(|error| Finding::unknown("api", "ApiUnavailable", error.message))?, reader))
+        };
+        let handshake = OptionFuture::from(self.workload.is_none().then(|| self.handshake()));
+        let (survey, handshake): (Result<_, Finding>, _) = tokio::join!(survey, handshake);
+
+        let mut evidence = checks::flags(&self.config, self.origin, self.workload.as_ref());
+        evidence.push(checks::driver(&self.config, handshake.as_ref()));
+        let mut listing = Vec::new();
+        match survey {
+            Ok((survey, reader)) => {
+                let profile = handshake.and_then(Result::ok);
+                let name = profile.as_ref().map(|it| it.name.clone()).or_else(|| self.guess_driver(&survey));
+                let owner =
+                    name.map(|driver| Owner { driver, node: self.config.node_name().map(Into::into) });
+                evidence.extend(self.check_cluster(&reader, survey, owner.as_ref(), profile.as_ref()).await);
+                listing.extend(
+                    self.workload.iter().flat_map(|it| changes::list(&self.config, it, owner.as_ref())),
+                );
+            }
+            Err(finding) => {
+                let reason = finding.reason;
+                let skip = |check| Finding::skip(check, reason, "needs the API server");
+                evidence.push(finding);
+                evidence.extend(["rights", "lease", "journal", "classes", "nodes"].map(skip));
+            }
+        }
+        let otherwise = all_clear(&evidence);
+        Report { listing, ..Report::of(evidence, otherwise) }
+    }
+
+    async fn handshake(&self) -> Result<Profile, String> {
+        let path = self.config.socket.display();
+        let silence = |_| Err(format!("CSI driver at {path}: no answer within {HANDSHAKE:?}"));
+        let session = timeout(HANDSHAKE, socket(&self.config).connect()).await.unwrap_or_else(silence)?;
+        Ok(session.profile().clone())
+    }
+
+    async fn survey(&self, reader: &Reader) -> ApiResult<Survey> {
+        let version: Value = reader.json(Method::GET, Ok("/version".into()), None).await?;
+        let (all, now) = (Scope::default(), Timestamp::now());
+        let (account, classes, drivers, leases) = tokio::join!(
+            self.account(reader),
+            reader.list(&all, |_| true),
+            Drivers::read(reader),
+            reader.objects(&self.config.lease_namespace, ""),
+        );
+        let version = version["gitVersion"].as_str().unwrap_or_default().to_owned();
+        Ok(Survey { now, version, account, classes, drivers, leases })
+    }
+
+    async fn account(&self, reader: &Reader) -> Result<Account, String> {
+        match &self.workload {
+            Some(workload)
+                if self.config.api.kubeconfigs.is_empty() && !workload.has_flag("--kubeconfig") =>
+            {
+                Ok(Account::Service(Key::new(&workload.key.namespace, &workload.account)))
+            }
+            Some(_) => Err("the sidecar has a kubeconfig of its own".into()),
+            None => {
+                let path = resource_path("authentication.k8s.io", "v1", "selfsubjectreviews", "", None);
+                let body = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
+                let review = reader.json::<Value>(Method::POST, path, Some(&body)).await;
+                let review = review.map_err(|error| error.message)?;
+                Ok(Account::named(review["status"]["userInfo"]["username"].as_str().unwrap_or_default()))
+            }
+        }
+    }
+
+    fn guess_driver(&self, survey: &Survey) -> Option<String> {
+        let (host, text) =
+            self.workload.as_ref().map_or((hostname(), ""), |it| (it.key.name.clone(), &it.text));
+        let mut names = survey.drivers.names();
+        names.extend(survey.classes.iter().flatten().map(|class| class.provisioner.as_str()));
+        let leases = survey.leases.as_deref().unwrap_or_default();
+        self.driver.clone().or_else(|| checks::guess_driver(names, leases, &host, text))
+    }
+
+    async fn check_cluster(
+        &self,
+        reader: &Reader,
+        survey: Survey,
+        owner: Option<&Owner>,
+        profile: Option<&Profile>,
+    ) -> Vec<Finding> {
+        let (config, Survey { now, version, account, classes, drivers, leases }) = (&self.config, survey);
+        let who = account.as_ref().map_or_else(|why| format!("an unknown user ({why})"), Account::user);
+        let message = format!("Kubernetes {version} at {}; the sidecar is {who}", reader.client.server());
+        let mut evidence = vec![Finding::ok("api", "ApiReachable", message)];
+
+        let wanted = rights::wanted(config, owner, profile, classes.as_deref().unwrap_or_default());
+        let lacks = match (&self.workload, &account) {
+            (None, _) => rights::lacking(reader, wanted, None).await,
+            (Some(_), Ok(account)) => rights::lacking(reader, wanted, Some(account)).await,
+            (Some(_), Err(why)) => {
+                Err(Finding::unknown("rights", "AccountUnknown", format!("{why}; run doctor in its pod")))
+            }
+        };
+        match &lacks {
+            Ok(lacks) => evidence.extend(rights::findings(config, lacks, account.as_ref().ok(), owner)),
+            Err(finding) => evidence.push(finding.clone()),
+        }
+        let lacks = lacks.unwrap_or_default();
+        if let Some(account) = account.as_ref().ok().filter(|_| rights::lost_cluster_role(&lacks)) {
+            evidence.push(binding::check(reader, account).await);
+        }
+
+        let Some(owner) = owner else {
+            let skip =
+                |check| Finding::skip(check, "DriverUnknown", "needs the driver's name; give --driver");
+            evidence.extend(["lease", "journal", "classes", "nodes"].map(skip));
+            return evidence;
+        };
+        match self.own_leases(reader, leases, owner).await {
+            _ if owner.node.as_deref() == Some(ANY_NODE) => {
+                let skip =
+                    |check| Finding::skip(check, "NodeUnknown", "each node has its own; use --from=pod/NAME");
+                evidence.extend(["lease", "journal"].map(skip));
+            }
+            Ok(leases) => {
+                let traces = Traces::of(&leases, owner.clone()).with_pod(reader).await;
+                evidence.extend(checks::lease(config, &traces, now));
+                evidence.push(checks::journal(config, owner, &leases, rights::lost_journal(&lacks, owner)));
+            }
+            Err(error) => {
+                let what = format!("Leases in {}", config.lease_namespace);
+                evidence.extend(["lease", "journal"].map(|check| Finding::unread(check, &what, &error)));
+            }
+        }
+        evidence.extend(checks::classes(&owner.driver, &classes, &drivers));
+        evidence.push(checks::nodes(&owner.driver, &drivers));
+        evidence
+    }
+
+    /// The sidecar needs no right to list Leases, so they may have to be read by name.
+    async fn own_leases(
+        &self,
+        reader: &Reader,
+        listed: ApiResult<Vec<Lease>>,
+        owner: &Owner,
+    ) -> ApiResult<Vec<Lease>> {
+        if !listed.as_ref().is_err_and(|error| error.fault == Fault::Forbidden) {
+            return listed;
+        }
+        let read =
+            async |name: String| reader.get::<Lease>(&Key::new(&self.config.lease_namespace, name)).await;
+        let mut leases: Vec<Lease> = read(owner.page(0)).await?.into_iter().collect();
+        let names = (1..checks::page_count(&leases, owner)).map(|index| owner.page(index));
+        for lease in join_all(names.chain([owner.election(), owner.status()]).map(read)).await {
+            leases.extend(lease?);
+        }
+        Ok(leases)
+    }
+}
+
+/// The verdict if nothing fails. It offers the fix of the first warning that has one.
+fn all_clear(evidence: &[Finding]) -> Finding {
+    let [warned, skipped] =
+        [Status::Warn, Status::Skip].map(|it| evidence.iter().filter(|each| each.status == it).count());
+    let message =
+        format!("no fault found; {}, {} skipped", count(warned, "warning"), count(skipped, "check"));
+    Finding {
+        fix: evidence.iter().find_map(|each| each.fix.clone()),
+        ..Finding::ok("doctor", "NoFault", message)
+    }
+}

@@ -1,0 +1,184 @@
+//! Which rights the sidecar's account lacks, and what each of them costs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::future::join_all;
+use http::Method;
+use serde_json::{Value, json};
+
+use super::manifest;
+use crate::cluster::lease_names::Owner;
+use crate::cluster::needs::{Need, needs};
+use crate::cluster::{ApiResult, Backend, Fault, Right, resource_path};
+use crate::config::Config;
+use crate::diagnose::drivers::driver_for;
+use crate::diagnose::reader::Reader;
+use crate::diagnose::report::{Finding, Who};
+use crate::driver::Profile;
+use crate::model::{Class, Key, Kind, Meta};
+use crate::plan::secrets;
+
+/// The cost of a right that is required or useless, depending on a driver that we could not ask.
+const PERHAPS_ALL: &str = "all provisioning, if the driver has topology or attaches volumes";
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Account {
+    Service(Key),
+    User(String),
+}
+
+impl Account {
+    pub fn named(user: &str) -> Self {
+        match user.strip_prefix("system:serviceaccount:").and_then(|rest| rest.split_once(':')) {
+            Some((namespace, name)) => Self::Service(Key::new(namespace, name)),
+            None => Self::User(user.into()),
+        }
+    }
+
+    pub fn user(&self) -> String {
+        match self {
+            Self::Service(Key { namespace, name }) => format!("system:serviceaccount:{namespace}:{name}"),
+            Self::User(name) => name.clone(),
+        }
+    }
+
+    fn groups(&self) -> Vec<String> {
+        let mut groups = vec!["system:authenticated".to_owned()];
+        if let Self::Service(key) = self {
+            groups.extend([
+                "system:serviceaccounts".into(),
+                format!("system:serviceaccounts:{}", key.namespace),
+            ]);
+        }
+        groups
+    }
+}
+
+pub fn wanted(
+    config: &Config,
+    owner: Option<&Owner>,
+    profile: Option<&Profile>,
+    classes: &[Class],
+) -> Vec<Need> {
+    let name = owner.map(|owner| owner.driver.clone()).unwrap_or_default();
+    let plainest = Profile { name: name.clone(), ..Profile::default() };
+    let mut wanted = needs(config, profile.unwrap_or(&plainest));
+    if profile.is_none() {
+        let doubtful = needs(config, &Profile { topology: true, attaches: true, ..plainest });
+        let doubtful = doubtful.into_iter().filter(|need| !wanted.contains(need)).collect::<Vec<_>>();
+        wanted.extend(doubtful.into_iter().map(|need| Need { feature: Some(PERHAPS_ALL), ..need }));
+    }
+    let served = classes.iter().filter(|class| driver_for(&class.provisioner) == name);
+    let secrets: BTreeSet<Right> = served.filter_map(fixed_secret).collect();
+    wanted.extend(
+        secrets.into_iter().map(|right| Need { right, feature: Some("the classes that name that Secret") }),
+    );
+    wanted
+}
+
+/// The right to read the class's provisioner Secret, unless that differs from claim to claim.
+fn fixed_secret(class: &Class) -> Option<Right> {
+    let for_claim = |name: &str| {
+        let claim = Meta { name: name.into(), namespace: name.into(), ..Meta::default() };
+        secrets::resolve(&class.parameters, name, &claim).ok()?.provisioner
+    };
+    let secret = for_claim("a").filter(|secret| for_claim("b").as_ref() == Some(secret))?;
+    Some(Right {
+        namespace: Some(secret.namespace),
+        name: Some(secret.name),
+        ..Right::new("get", Kind::Secret)
+    })
+}
+
+/// Asks about `account`, or else about ourselves.
+pub async fn lacking(
+    reader: &Reader,
+    wanted: Vec<Need>,
+    account: Option<&Account>,
+) -> Result<Vec<Need>, Finding> {
+    let ask = async |need: &Need| match account {
+        Some(account) => may(reader, account, &need.right).await,
+        None => reader.in_time(reader.client.may(&need.right)).await,
+    };
+    let answers: ApiResult<Vec<bool>> = join_all(wanted.iter().map(ask)).await.into_iter().collect();
+    let answers = answers.map_err(|error| match error.fault {
+        Fault::Forbidden => Finding::unknown(
+            "rights",
+            "Forbidden",
+            "you may not create access reviews for the sidecar's account",
+        ),
+        _ => Finding::unread("rights", "the sidecar's rights", &error),
+    })?;
+    Ok(wanted.into_iter().zip(answers).filter(|(_, is_held)| !is_held).map(|(need, _)| need).collect())
+}
+
+async fn may(
+    reader: &Reader,
+    account: &Account,
+    Right { kind, verb, namespace, name }: &Right,
+) -> ApiResult<bool> {
+    let (group, resource) = (kind.resource().group, kind.resource().plural);
+    let action =
+        json!({"verb": verb, "group": group, "resource": resource, "namespace": namespace, "name": name});
+    let spec = json!({"user": account.user(), "groups": account.groups(), "resourceAttributes": action});
+    let body = json!({"apiVersion": "authorization.k8s.io/v1", "kind": "SubjectAccessReview", "spec": spec});
+    let path = resource_path("authorization.k8s.io", "v1", "subjectaccessreviews", "", None);
+    Ok(reader.json::<Value>(Method::POST, path, Some(&body)).await?["status"]["allowed"] == true)
+}
+
+pub fn lost_cluster_role(lacks: &[Need]) -> bool {
+    lacks.iter().any(|need| need.right == Right::new("create", Kind::Volume))
+}
+
+pub fn lost_journal(lacks: &[Need], owner: &Owner) -> bool {
+    let is_for_page = |right: &Right| right.name.as_ref().is_none_or(|name| *name == owner.page(0));
+    lacks.iter().any(|need| need.right.kind == Kind::Lease && is_for_page(&need.right))
+}
+
+/// One finding for each cost. All of them have the same fix.
+pub fn findings(
+    config: &Config,
+    lacks: &[Need],
+    account: Option<&Account>,
+    owner: Option<&Owner>,
+) -> Vec<Finding> {
+    if lacks.is_empty() {
+        return vec![Finding::ok("rights", "RightsHeld", "the sidecar has every right that it needs")];
+    }
+    let mut by_cost: BTreeMap<(Option<&str>, bool), Vec<&Right>> = BTreeMap::new();
+    for Need { right, feature } in lacks {
+        by_cost.entry((*feature, right.kind == Kind::Lease)).or_default().push(right);
+    }
+    let driver = owner.map(|owner| owner.driver.as_str());
+    let command =
+        account.map(|account| manifest::command(lacks.iter().map(|need| &need.right), account, driver));
+    let advice = match command {
+        Some(_) => "apply these rules. Their name is new, so they overwrite nothing. No restart is needed.",
+        None => "grant these rights. With --from, doctor prints the manifest.",
+    };
+    let finding = |((feature, is_lease), rights): ((Option<&str>, bool), Vec<&Right>)| {
+        let rights = format!("the sidecar may not {}", sentence(&rights));
+        let finding = match feature {
+            None if is_lease && config.election.is_some() => {
+                Finding::fail("rights", "LeaseRightsMissing", format!("nobody can lead: {rights}"))
+            }
+            None => Finding::fail("rights", "RightsMissing", rights),
+            Some(feature) => {
+                Finding::warn("rights", "OptionalRightsMissing", format!("{rights}. This costs {feature}"))
+            }
+        };
+        finding.fix(Who::Administrator, advice, command.clone())
+    };
+    by_cost.into_iter().map(finding).collect()
+}
+
+/// As in `list, watch nodes; get secrets in namespace a`.
+fn sentence(rights: &[&Right]) -> String {
+    let mut verbs: BTreeMap<Right, BTreeSet<&str>> = BTreeMap::new();
+    for right in rights {
+        verbs.entry(Right { verb: "", name: None, ..(*right).clone() }).or_default().insert(right.verb);
+    }
+    let clauses =
+        verbs.into_iter().map(|(object, verbs)| format!("{}{object}", Vec::from_iter(verbs).join(", ")));
+    clauses.collect::<Vec<_>>().join("; ")
+}
