@@ -2,9 +2,11 @@
 //!
 //! They are one test binary so that they share one control plane. `hack/test.sh` sets it up.
 
+mod capacity;
 mod deletion;
 mod downloads;
 mod election;
+mod foreign;
 mod harness;
 mod in_cluster;
 mod in_tree;
@@ -15,6 +17,7 @@ mod node_deployment;
 mod outages;
 mod provisioning;
 mod rehearse;
+mod scale;
 mod secrets;
 mod sources;
 mod staging;

@@ -28,6 +28,7 @@ mod relay;
 mod runtime;
 mod scratch;
 mod sidecar;
+mod snapshotter;
 mod wait;
 mod world;
 
@@ -49,6 +50,7 @@ pub use relay::Relay;
 pub use scratch::{keep_logs, new_folder};
 pub use serde_json::{Value, json};
 pub use sidecar::{Launch, Output, Sidecar};
+pub use snapshotter::take_snapshot;
 pub use tonic::Code;
 pub use wait::{PATIENCE, holds_for, seconds, wait, wait_up_to};
 pub use world::{Draft, SELECTED_NODE, World};
