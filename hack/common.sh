@@ -2,6 +2,8 @@
 # Set-up that the scripts in hack/ share. Source it; it leaves the working directory alone.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# shellcheck disable=SC2034 # The scripts that build the image use it.
+image_folder=$root/target/image
 
 say() {
   printf '%s\n' "$*" >&2
@@ -14,6 +16,14 @@ die() {
 
 have() {
   command -v "$1" >/dev/null
+}
+
+# Ends the script unless every one of these programs is there.
+need() {
+  local program
+  for program in "$@"; do
+    have "$program" || die "this needs $program, which is not on PATH"
+  done
 }
 
 # Prints the absolute path of the program that the variable called $1 names.
