@@ -1,0 +1,17 @@
+# A new driver's controller. Set the namespace, the prefix and both images, then: kubectl apply -k manifests/example
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: csi-example
+namePrefix: example-
+resources:
+  - ../rbac
+  - deployment.yaml
+# Add what the driver supports: ../rbac/snapshots, secrets, capacity, attributes-classes, cross-namespace.
+components: []
+images:
+  - name: localhost/csi-provisioner
+    newName: registry.example/csi-provisioner
+    newTag: your-tag
+  - name: localhost/csi-driver
+    newName: registry.example/your-driver
+    newTag: your-tag

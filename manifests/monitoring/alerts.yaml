@@ -1,0 +1,114 @@
+# A Prometheus rule file; for the Prometheus Operator, it is the spec of a PrometheusRule. See docs/metrics.md.
+# The replicas of one driver must share their namespace and job labels with no other driver's.
+groups:
+  - name: csi-provisioner
+    rules:
+      # Looking back a day also catches replicas that are gone altogether.
+      - alert: CSIProvisionerNoLeader
+        expr: |-
+          group by (namespace, job) (last_over_time(csi_provisioner_active[1d]))
+          unless on (namespace, job) csi_provisioner_active == 1
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: No replica of {{ $labels.namespace }}/{{ $labels.job }} is provisioning
+          description: Run `csi-provisioner doctor` in the pod, or see why the pod is gone.
+      # The pod's other sidecars export the first metric too.
+      - alert: CSIProvisionerTwoLeaders
+        expr: |-
+          count by (namespace, job) (leader_election_master_status == 1 and ignoring (name) csi_provisioner_active) > 1
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: Several replicas of {{ $labels.namespace }}/{{ $labels.job }} lead at once
+          description: Check that all replicas have the same --leader-election-namespace.
+      - alert: CSIProvisionerRightMissing
+        expr: csi_provisioner_missing_required_rights > 0
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: '{{ $labels.instance }} lacks a required right'
+          description: '`csi-provisioner doctor` prints the RBAC to apply.'
+      - alert: CSIProvisionerDriverDown
+        expr: csi_provisioner_driver_connected == 0
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: '{{ $labels.instance }} cannot reach its driver'
+          description: /readyz names the cause. See the driver's container.
+      - alert: CSIProvisionerVolumeWithoutPV
+        expr: csi_provisioner_unsaved_volumes > 0
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: '{{ $labels.instance }} has made a volume and cannot save its PV'
+          description: The claim's events have the API server's answer.
+      # Left out: what the claim's owner must fix, and what has an alert of its own.
+      - alert: CSIProvisionerClaimWaiting
+        expr: |-
+          csi_provisioner_oldest_waiting_claim_seconds{reason!~"class|invalid|source|topology|secret|no_node|parked"} > 600
+        labels: {severity: page}
+        annotations:
+          summary: A claim has waited for {{ $labels.instance }} for 10 minutes ({{ $labels.reason }})
+          description: Run `csi-provisioner explain --pending -A`.
+      # The second line catches a count from before the first scrape.
+      - alert: CSIProvisionerVolumeMayBeOrphaned
+        expr: |-
+          increase(csi_provisioner_maybe_orphaned_volumes_total[1h]) > 0
+          or (csi_provisioner_maybe_orphaned_volumes_total > 0 and time() - process_start_time_seconds < 3600)
+        labels: {severity: ticket}
+        annotations:
+          summary: '{{ $labels.instance }} may have left a volume without a PV'
+          description: Find "may be orphaned" in the log, and look for that volume in the backend.
+      - alert: CSIProvisionerVolumeRecoveredAsRetain
+        expr: |-
+          increase(csi_provisioner_recovered_as_retain_total[1h]) > 0
+          or (csi_provisioner_recovered_as_retain_total > 0 and time() - process_start_time_seconds < 3600)
+        labels: {severity: ticket}
+        annotations:
+          summary: '{{ $labels.instance }} has saved a recovered volume with policy Retain'
+          description: The log names the PV. Delete the volume if nobody needs its data.
+      - alert: CSIProvisionerIntentParked
+        expr: csi_provisioner_intents{state="parked"} > 0
+        for: 1m
+        labels: {severity: ticket}
+        annotations:
+          summary: '{{ $labels.instance }} has an intent that it cannot act on'
+          description: '`csi-provisioner intents` says why.'
+      - alert: CSIProvisionerIntentOpen
+        expr: csi_provisioner_oldest_intent_seconds > 900
+        labels: {severity: ticket}
+        annotations:
+          summary: A request of {{ $labels.instance }} has been unsettled for 15 minutes
+          description: '`csi-provisioner intents` lists it. See the driver''s log.'
+      - alert: CSIProvisionerJournalOutOfUse
+        expr: csi_provisioner_journal_in_use == 0 and csi_provisioner_active == 1
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: '{{ $labels.instance }} works without its journal, so a restart can leak a volume'
+          description: /readyz names the cause.
+      - alert: CSIProvisionerDeletionBlocked
+        expr: csi_provisioner_blocked_deletions > 0
+        for: 30m
+        labels: {severity: ticket}
+        annotations:
+          summary: '{{ $labels.instance }} has had a deletion blocked for 30 minutes ({{ $labels.reason }})'
+          description: Run `csi-provisioner explain pv/NAME` for the Released or Terminating PV.
+      # A quiet watch is renewed within 300 s.
+      - alert: CSIProvisionerWatchStale
+        expr: csi_provisioner_watch_age_seconds > 300
+        for: 1m
+        labels: {severity: ticket}
+        annotations:
+          summary: '{{ $labels.instance }} has heard nothing of {{ $labels.resource }} for 5 minutes'
+          description: /readyz names the cause.
+      - alert: CSIProvisionerCallsTimingOut
+        expr: |-
+          sum by (namespace, job) (rate(csi_sidecar_operations_seconds_count{method_name=~".*/(Create|Delete)Volume", grpc_status_code="DeadlineExceeded"}[15m]))
+          / sum by (namespace, job) (rate(csi_sidecar_operations_seconds_count{method_name=~".*/(Create|Delete)Volume"}[15m])) > 0.1
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: Over 10% of the calls of {{ $labels.namespace }}/{{ $labels.job }} time out
+          description: Raise --timeout, or see why the driver is slow.

@@ -1,0 +1,9 @@
+# Claims with a VolumeAttributesClass.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+patches:
+  - target: {kind: ClusterRole, name: csi-provisioner}
+    patch: |-
+      - op: add
+        path: /rules/-
+        value: {apiGroups: [storage.k8s.io], resources: [volumeattributesclasses], verbs: [get]}
