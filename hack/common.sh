@@ -76,3 +76,11 @@ use_control_plane() {
   KUBEBUILDER_ASSETS=$(realpath -s "$KUBEBUILDER_ASSETS")
   export KUBEBUILDER_ASSETS
 }
+
+# Runs the end-to-end test called $1. Cargo alone would also succeed if there were none of that name.
+one_test() {
+  local report
+  report=$("$root/hack/test.sh" --test e2e -- --exact "$1") || die "$report"
+  [[ $report == *" 1 passed"* ]] || die "there is no test called $1"
+  say "Passed: $1"
+}

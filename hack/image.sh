@@ -80,6 +80,6 @@ image=$image_folder/csi-provisioner.tar
 pack "$work/layout" blobs index.json manifest.json oci-layout >"$image"
 say "Built $version for $architecture: $(wc -c <"$work/layer.gz") bytes to pull, $(wc -c <"$binary") unpacked"
 if $tested; then
-  CSI_PROVISIONER_IMAGE=$image "$root/hack/test.sh" --test e2e image:: >&2
+  CSI_PROVISIONER_IMAGE=$image one_test image::the_image_provisions_with_in_cluster_configuration_alone
 fi
 printf '%s\n' "$image"

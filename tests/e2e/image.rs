@@ -72,7 +72,8 @@ fn start_pod(world: &World, root: &Path, entrypoint: &str) -> Sidecar {
 fn the_image_provisions_with_in_cluster_configuration_alone() {
     let Some(image) = std::env::var_os("CSI_PROVISIONER_IMAGE") else {
         // Unlike `eprintln!`, this gets past the capture of a passing test's output.
-        let notice = "NOT RUN: the image test, since CSI_PROVISIONER_IMAGE is not set; see hack/image.sh --test";
+        let notice =
+            "NOT RUN: the image test, since CSI_PROVISIONER_IMAGE is not set; see hack/image.sh --test";
         return writeln!(std::io::stderr(), "{notice}").unwrap();
     };
     let world = world();

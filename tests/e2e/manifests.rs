@@ -37,13 +37,19 @@ impl<'a> Applied<'a> {
     fn new(world: &'a World, folder: &Path) -> Self {
         let (overlay, name) = (folder.with_file_name("overlay"), &world.name);
         let resources = [Path::new("..").join(folder.file_name().unwrap())];
-        kustomize(&overlay, &json!({"resources": resources, "namespace": name, "namePrefix": format!("{name}-")}));
+        kustomize(
+            &overlay,
+            &json!({"resources": resources, "namespace": name, "namePrefix": format!("{name}-")}),
+        );
         let apply = ["apply", "--server-side", "--warnings-as-errors", "--validate=strict", "--kustomize"];
         output_of(world.cluster.kubectl().args(apply).arg(overlay));
         let ours = |each: &Value| each["spec"]["template"]["spec"]["containers"][0]["image"] == OUR_IMAGE;
-        let mut deployment = world.list(DEPLOYMENT).into_iter().find(ours).expect("a Deployment with our image");
+        let mut deployment =
+            world.list(DEPLOYMENT).into_iter().find(ours).expect("a Deployment with our image");
         let applied = Self { world, pod: deployment["spec"]["template"]["spec"].take() };
-        wait("the roles to be enforced", || [PV, LEASE].iter().all(|&kind| world.user_may(&applied.user(), "create", kind)));
+        wait("the roles to be enforced", || {
+            [PV, LEASE].iter().all(|&kind| world.user_may(&applied.user(), "create", kind))
+        });
         applied
     }
 
@@ -128,7 +134,8 @@ fn the_persistent_disk_example_swaps_the_image_and_nothing_else() {
     kustomize(&driver, &json!({"resources": ["stand-in.yaml"]}));
     fs::write(driver.join("stand-in.yaml"), include_str!("fixtures/gke-pd.yaml")).unwrap();
 
-    let [before, after] = [&driver, &example].map(|folder| output_of(world.cluster.kubectl().arg("kustomize").arg(folder)));
+    let [before, after] =
+        [&driver, &example].map(|folder| output_of(world.cluster.kubectl().arg("kustomize").arg(folder)));
     let go_image = before.split_whitespace().find(|word| word.contains("/csi-provisioner:")).unwrap();
     assert_eq!(after, before.replace(go_image, OUR_IMAGE));
     Applied::new(&world, &example).serves_a_claim_within_its_rights();
@@ -139,8 +146,10 @@ fn every_feature_together_uses_exactly_the_rights_that_are_granted() {
     let world = world();
     let manifests = copy_manifests(&world);
     let folders = fs::read_dir(manifests.join("rbac")).unwrap().map(|entry| entry.unwrap().path());
-    let components: Vec<_> =
-        folders.filter(|path| path.is_dir()).map(|path| Path::new("../rbac").join(path.file_name().unwrap())).collect();
+    let components: Vec<_> = folders
+        .filter(|path| path.is_dir())
+        .map(|path| Path::new("../rbac").join(path.file_name().unwrap()))
+        .collect();
     kustomize(&manifests.join("all"), &json!({"resources": ["../example"], "components": components}));
     let applied = Applied::new(&world, &manifests.join("all"));
 

@@ -45,7 +45,9 @@ fn dashboard_queries() -> Vec<String> {
 
 /// The metrics, labels and label values in a query or on a page. Functions and Grafana's variables are left out.
 fn names(text: &str) -> BTreeSet<&str> {
-    let words = text.split_inclusive('(').flat_map(|part| part.split(|c: char| !c.is_alphanumeric() && !"_$(".contains(c)));
+    let words = text
+        .split_inclusive('(')
+        .flat_map(|part| part.split(|c: char| !c.is_alphanumeric() && !"_$(".contains(c)));
     words.filter(|word| word.starts_with(char::is_alphabetic) && !word.ends_with('(')).collect()
 }
 

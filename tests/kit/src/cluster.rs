@@ -216,7 +216,7 @@ impl Cluster {
     }
 
     /// The audit entries of one user's requests, one for each.
-    pub(crate) fn requests_by(&self, user: &str) -> Vec<Value> {
+    pub fn requests_by(&self, user: &str) -> Vec<Value> {
         let log = fs::read_to_string(self.folder.join("audit.log")).expect("ClusterOptions::audit to be on");
         let quoted = format!("\"{user}\"");
         let lines = log.lines().filter(|line| line.contains(&quoted));

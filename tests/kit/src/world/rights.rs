@@ -99,9 +99,13 @@ impl World {
 
     /// Whether the API server lets the sidecar's account do this in its namespace.
     pub fn may(&self, verb: &str, kind: Kind) -> bool {
+        self.user_may(&self.user(), verb, kind)
+    }
+
+    pub fn user_may(&self, user: &str, verb: &str, kind: Kind) -> bool {
         let group = kind.group_version().0;
         let action = json!({"verb": verb, "group": group, "resource": kind.plural, "namespace": self.name});
-        let review = json!({"spec": {"user": self.user(), "resourceAttributes": action}});
+        let review = json!({"spec": {"user": user, "resourceAttributes": action}});
         let path = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
         self.api().must("POST", path, Some(&review))["status"]["allowed"] == true
     }
