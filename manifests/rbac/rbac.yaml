@@ -51,10 +51,10 @@ kind: Role
 metadata:
   name: csi-provisioner
 rules:
-  # The election, the journal and the published status.
+  # The election, the journal and the published status. list and watch: a standby's quick takeover.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    verbs: [get, watch, create, update]
+    verbs: [get, list, watch, create, update]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

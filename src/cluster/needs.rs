@@ -76,7 +76,7 @@ pub fn needs(config: &Config, profile: &Profile) -> Vec<Need> {
         add(Kind::Lease, &["get", "create", "update"], REQUIRED, leases, Some(owner.election()));
         add(
             Kind::Lease,
-            &["watch"],
+            &["list", "watch"],
             Some("a standby's watch on the Lease; it polls instead"),
             leases,
             Some(owner.election()),

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use testkit::kind::*;
-use testkit::{Call, Capability, Code, Fault, Json, Sidecar, Value, World, json, wait};
+use testkit::{Call, Capability, Code, Fault, Json, Sidecar, Value, World, holds_for, json, seconds, wait};
 
 use crate::tools::output_of;
 use crate::world;
@@ -202,5 +202,18 @@ fn every_feature_together_uses_exactly_the_rights_that_are_granted() {
             println!("not used yet: {unused:?}");
         }
         unused.is_empty()
+    });
+}
+
+#[test]
+fn a_standby_that_may_watch_leases_but_not_list_them_polls() {
+    let world = world();
+    world.revoke(LEASE, "list");
+    world.start(&["--leader-election"]);
+    wait("a leader", || world.leader());
+    let standby = world.start(&["--leader-election"]);
+    wait("the missing right to be noted", || standby.fetch("/readyz").1.contains("list leases"));
+    holds_for(seconds(2), "nothing is forbidden", || {
+        standby.metric("csi_provisioner_api_requests_total", &[("code", "403")]).is_none()
     });
 }

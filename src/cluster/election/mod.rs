@@ -69,7 +69,10 @@ impl Elector<'_> {
         info!(lease = %self.key, identity = self.identity, "Attempting to acquire leader lease");
         let (feed, changed) = (Feed::new(Kind::Lease, Duration::from_secs(30)), Signal::default());
         let watch = async {
-            rights.changed.until(|| rights.holds("watch", Kind::Lease)).await;
+            rights
+                .changed
+                .until(|| ["list", "watch"].iter().all(|verb| rights.holds(verb, Kind::Lease)))
+                .await;
             let Key { namespace, name } = self.key.clone();
             let scope = Scope { namespace: Some(namespace), name: Some(name), labels: Vec::new() };
             feed.follow(self.api, &scope, |_: Update<Lease>| changed.raise()).await;
