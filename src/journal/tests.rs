@@ -1,1 +1,226 @@
+use std::rc::Rc;
 
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use tokio::time::Instant;
+
+use super::entries::Closing;
+use super::ledger::{Ledger, Step};
+use super::page::{Header, Marks, Page, Record, Segments, Unusable};
+use crate::cluster::election::Epoch;
+use crate::cluster::lease_names::Owner;
+use crate::model::{Key, Lease, SecretReference};
+use crate::plan::intent::{Content, Intent, Parameters};
+use crate::plan::secrets::SecretRefs;
+use crate::plan::source::Source;
+use crate::plan::topology::{Placement, Terms};
+
+/// Written by the first release. It must never change, and every later release must open it.
+const FORMAT_1: &str = include_str!("../../tests/fixtures/journal-format-1.json");
+
+fn owner() -> Owner {
+    Owner { driver: "disk.example.com".into(), node: None }
+}
+
+fn zones(count: usize) -> Terms {
+    (0..count).map(|zone| [("disk.example.com/zone".into(), format!("zone-{zone:04}"))].into()).collect()
+}
+
+fn plain_intent(uid: &str) -> Intent {
+    Intent {
+        volume: format!("pvc-{uid}"),
+        claim: Key::new("shop", "data"),
+        claim_uid: uid.into(),
+        class: "fast".into(),
+        bytes: 1 << 30,
+        access_modes: vec!["ReadWriteOnce".into()],
+        reclaim_policy: "Delete".into(),
+        ..Intent::default()
+    }
+}
+
+fn record(id: u32, intent: Intent, marks: Marks) -> Record {
+    let segments =
+        intent.placement.as_ref().map(|placement| Rc::new(Segments::new(placement.requisite.clone())));
+    Record { id, opened: 1_800_000_000, intent: Rc::new(intent), marks, segments }
+}
+
+fn parameters() -> Parameters {
+    Parameters {
+        fixed: [("type".into(), "ssd".into())].into(),
+        mutable: [("iops".into(), "3000".into())].into(),
+    }
+}
+
+/// Every field of format 1 has a value in one of these.
+fn sample() -> Page {
+    let secret = |name: &str| Some(SecretReference { name: name.into(), namespace: "vault".into() });
+    let full = Intent {
+        fs_type: "xfs".into(),
+        mount_options: vec!["noatime".into()],
+        read_only: true,
+        multi_writer: true,
+        extra_metadata: true,
+        in_tree: true,
+        topology: true,
+        node: Some("node-7".into()),
+        content: Some(Content {
+            source: Source::Snapshot(Key::new("shop", "nightly")),
+            handle: "snap-1".into(),
+        }),
+        attributes_class: Some("gold".into()),
+        secrets: SecretRefs {
+            provisioner: secret("a"),
+            controller_publish: secret("b"),
+            node_stage: secret("c"),
+            node_publish: secret("d"),
+            controller_expand: secret("e"),
+            node_expand: secret("f"),
+            controller_modify: secret("g"),
+        },
+        placement: Some(Placement { requisite: zones(120), first: 7 }),
+        ..plain_intent("1")
+    };
+    let content =
+        Some(Content { source: Source::Claim(Key::new("shop", "original")), handle: "disk-1".into() });
+    let placement = Some(Placement { requisite: zones(2), first: 1 });
+    let clone = Intent { block: true, content, placement, ..plain_intent("2") };
+    let digested = |intent: Intent| Intent { digest: intent.request_digest(&parameters()), ..intent };
+    let marks = Marks { suspect: true, shared: true, parked: Some("its storageclass fast is gone".into()) };
+    let header = Header {
+        owner: Owner { node: Some("node-7".into()), ..owner() },
+        uid: "page-uid".into(),
+        tended: 1_800_000_060,
+        writes: 9,
+        epoch: Some(Epoch { lease: "lease-uid".into(), transitions: 3 }),
+        pages: 2,
+    };
+    Page {
+        header,
+        records: vec![record(1, digested(full), marks), record(2, digested(clone), Marks::default())],
+    }
+}
+
+fn lease_of(page: &Page) -> Lease {
+    let mut lease = Lease::default();
+    page.write_to(&mut lease);
+    lease
+}
+
+fn with_annotation(mut lease: Lease, key: &str, value: String) -> Lease {
+    lease.metadata.annotations.get_or_insert_default().insert(key.into(), value);
+    lease
+}
+
+/// The digests are compared too, so this also fails if an intent would no longer rebuild the request that was sent.
+#[test]
+fn a_page_of_format_1_opens_whole_under_its_name() {
+    let lease: Lease = serde_json::from_str(FORMAT_1).unwrap();
+    let (page, wanted) = (Page::read(&lease).unwrap(), sample());
+    let essence = |page: &Page| {
+        Vec::from_iter(page.records.iter().map(|it| (it.id, it.opened, it.intent.clone(), it.marks.clone())))
+    };
+    assert_eq!((&page.header, essence(&page)), (&wanted.header, essence(&wanted)));
+    assert_eq!(lease.metadata.name, Some(page.header.owner.page(0)));
+}
+
+#[test]
+fn foreign_newer_and_corrupt_pages_are_told_apart() {
+    let changed = |key, value: &str| Page::read(&with_annotation(lease_of(&sample()), key, value.into()));
+    assert_eq!(Page::read(&Lease::default()), Err(Unusable::Foreign));
+    assert_eq!(changed("csi-provisioner/format", "2"), Err(Unusable::Newer(2)));
+    assert!(matches!(changed("csi-provisioner/intents", "deflate:AAAA"), Err(Unusable::Corrupt(_))));
+}
+
+/// Plays the API server until the ledger has nothing left to do.
+fn settle(ledger: &mut Ledger, pages: &mut Vec<Option<Lease>>) {
+    loop {
+        pages.resize(super::page::MOST_PAGES, None);
+        match ledger.next(Instant::now(), 0) {
+            Step::Read(index) => _ = ledger.read(index, pages[index].clone(), 0),
+            Step::Write(index) => {
+                let (mut lease, page) = ledger.draft(index, 0);
+                lease.metadata.uid = Some(index.to_string());
+                lease.metadata.resource_version = Some(page.header.writes.to_string());
+                pages[index] = Some(lease.clone());
+                ledger.written(index, lease, page);
+            }
+            Step::Blocked(_) | Step::Rest(_) => return,
+        }
+    }
+}
+
+fn loaded(pages: &mut Vec<Option<Lease>>) -> Ledger {
+    let mut ledger = Ledger::new(owner(), "system".into(), None);
+    settle(&mut ledger, pages);
+    ledger
+}
+
+#[test]
+fn a_thousand_intents_with_5000_segments_fit_and_are_found_without_the_first_page() {
+    let (mut pages, requisite) = (Vec::new(), zones(5000));
+    let mut ledger = loaded(&mut pages);
+    for number in 0..1000 {
+        let placement = Some(Placement { requisite: requisite.clone(), first: number });
+        ledger.entries.open(Rc::new(Intent { placement, ..plain_intent(&number.to_string()) }), 0, 0);
+    }
+    settle(&mut ledger, &mut pages);
+    for lease in pages.iter().flatten() {
+        let bytes: usize =
+            lease.metadata.annotations.iter().flatten().map(|(key, value)| key.len() + value.len()).sum();
+        assert!(bytes < 256 << 10, "{bytes} bytes");
+    }
+    let successor = loaded(&mut pages);
+    assert_eq!(successor.entries.iter().filter(|entry| !entry.record.marks.suspect).count(), 1000);
+
+    let on_first = Page::read(&pages[0].take().unwrap()).unwrap().records.len();
+    assert_eq!(loaded(&mut pages).entries.iter().len(), 1000 - on_first);
+}
+
+#[test]
+fn an_intent_that_another_has_taken_up_is_not_closed_as_having_made_nothing() {
+    let mut pages = Vec::new();
+    let mut author = loaded(&mut pages);
+    let ticket = author.entries.open(Rc::new(plain_intent("1")), 0, 0);
+    settle(&mut author, &mut pages);
+    loaded(&mut pages);
+
+    author.entries.close(&ticket, Closing::NothingMade, Instant::now());
+    author.distrust(None);
+    settle(&mut author, &mut pages);
+    assert!(author.entries.get(&ticket).is_some_and(|entry| entry.is_open() && entry.record.marks.shared));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn any_page_reads_back_as_written(
+        texts in prop::collection::vec(any::<[String; 4]>(), 0..12),
+        bytes: i64,
+        segments in 0..200usize,
+        suspect: bool,
+    ) {
+        let records = texts.into_iter().enumerate().map(|(id, [uid, class, option, parked])| {
+            let placement = (segments > id).then(|| Placement { requisite: zones(segments), first: id });
+            let intent = Intent { class, bytes, mount_options: vec![option], placement, ..plain_intent(&uid) };
+            record(id as u32, intent, Marks { suspect, shared: false, parked: Some(parked) })
+        });
+        let page = Page { records: records.collect(), ..sample() };
+        prop_assert_eq!(Page::read(&lease_of(&page)), Ok(page));
+    }
+
+    /// What opens must also be safe to act on.
+    #[test]
+    fn a_damaged_page_is_refused_or_usable(field: prop::sample::Index, at: prop::sample::Index, cut in 0..9usize, junk in "[ -~]{0,3}") {
+        let lease: Lease = serde_json::from_str(FORMAT_1).unwrap();
+        let annotations = Vec::from_iter(lease.metadata.annotations.clone().unwrap());
+        let (key, mut value) = field.get(&annotations).clone();
+        let start = at.index(value.len());
+        value.replace_range(start..(start + cut).min(value.len()), &junk);
+        for record in Page::read(&with_annotation(lease, &key, value)).into_iter().flat_map(|page| page.records) {
+            prop_assert!(record.intent.placement.as_ref().is_none_or(|placement| placement.preferred().is_some()));
+            prop_assert_eq!(&record.intent.request(&parameters()).name, &record.intent.volume);
+        }
+    }
+}
