@@ -6,6 +6,7 @@ use std::rc::Rc;
 use tokio::time::Instant;
 
 use super::page::{Marks, Record, Segments};
+use crate::plan::guard::MOMENT;
 use crate::plan::intent::Intent;
 
 const LONGEST_PARKING_NOTE: usize = 200;
@@ -46,6 +47,10 @@ pub struct Entry {
     pub stored: Option<Marks>,
     /// Its request has left this process.
     pub sent: bool,
+    /// When a fresh read showed its claim unbound.
+    confirmed: Option<Instant>,
+    /// Another pod, which no election holds back, has written while it was open.
+    pub contested: bool,
     /// No page has room for it.
     pub homeless: bool,
     /// With the time by which the page should be written.
@@ -60,6 +65,8 @@ impl Entry {
             page: None,
             stored: None,
             sent: false,
+            confirmed: None,
+            contested: false,
             homeless: false,
             closing: None,
         }
@@ -120,7 +127,7 @@ impl Entries {
         std::mem::take(&mut self.notices)
     }
 
-    pub fn open(&mut self, intent: Rc<Intent>, id: u32, now: i64) -> Ticket {
+    pub fn open(&mut self, intent: Rc<Intent>, id: u32, now: i64, confirmed: Option<Instant>) -> Ticket {
         let segments = intent.placement.as_ref().map(|placement| {
             let mut known = self.iter().filter_map(|entry| entry.record.segments.as_ref()).take(256);
             let same = known.find(|segments| segments.terms == placement.requisite).cloned();
@@ -128,7 +135,7 @@ impl Entries {
         });
         let record = Record { id, opened: now, intent, marks: Marks::default(), segments };
         let ticket = Ticket::of(&record);
-        self.map.insert(ticket.clone(), Entry::new(record));
+        self.map.insert(ticket.clone(), Entry { confirmed, ..Entry::new(record) });
         ticket
     }
 
@@ -167,6 +174,22 @@ impl Entries {
             .filter(|entry| entry.page == Some(page) && entry.is_open())
             .for_each(|entry| entry.page = None);
         self.merge(page, Vec::new(), Sight::Written, false);
+    }
+
+    /// Another writer has been at work, and knew nothing of the intents that we have not stored. It may have served
+    /// their claims long ago.
+    pub fn note_company(&mut self, is_elected: bool, now: Instant) {
+        let mut withdrawn = Vec::new();
+        for (ticket, entry) in self.map.iter_mut().filter(|(_, entry)| entry.is_open()) {
+            entry.contested |= !is_elected;
+            match (&entry.stored, entry.sent) {
+                (Some(_), _) => {}
+                (None, true) => entry.record.marks.suspect = true,
+                (None, false) if entry.confirmed.is_some_and(|read| now - read < MOMENT) => {}
+                (None, false) => withdrawn.push(ticket.clone()),
+            }
+        }
+        withdrawn.iter().for_each(|ticket| self.close(ticket, Closing::NothingMade, now));
     }
 
     pub fn suspect_page(&mut self, page: usize) {
@@ -213,6 +236,9 @@ impl Entries {
         (marks.suspect, marks.shared) = (marks.suspect || stored.suspect, marks.shared || stored.shared);
         // The reason for parking is only for show: two writers must not fight over it.
         if entry.stored.as_ref().is_some_and(|before| before.parked == marks.parked) {
+            if marks.parked.is_some() && stored.parked.is_none() {
+                self.notices.push(Notice::Adopted(entry.record.intent.clone()));
+            }
             marks.parked.clone_from(&stored.parked);
         }
         if marks.shared && entry.closing.take_if(|(closing, _)| *closing == Closing::NothingMade).is_some() {

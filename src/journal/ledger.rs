@@ -208,7 +208,15 @@ impl Ledger {
         self.entries.merge(index, page.records, Sight::Written, false);
     }
 
-    pub fn read(&mut self, index: usize, lease: Option<Lease>, wall: i64) -> Finding {
+    pub fn read(&mut self, index: usize, lease: Option<Lease>, now: Instant, wall: i64) -> Finding {
+        let finding = self.compare(index, lease, wall);
+        if finding == Finding::Company {
+            self.entries.note_company(self.epoch.is_some(), now);
+        }
+        finding
+    }
+
+    fn compare(&mut self, index: usize, lease: Option<Lease>, wall: i64) -> Finding {
         let Some(slot) = self.slots.get_mut(index) else { return Finding::Nothing };
         slot.is_current = true;
         let Some(lease) = lease else { return self.lose(index, Seen::Absent) };
@@ -245,7 +253,8 @@ impl Ledger {
             self.entries.suspect_page(index);
         }
 
-        let is_first_sight = matches!(slot.seen, Seen::Never);
+        // What we began before reading any page may overlap with what its last writer did.
+        let is_first_sight = matches!(slot.seen, Seen::Never) && !self.entries.iter().any(|entry| entry.sent);
         slot.stamped &= is_original;
         let counted = if index == 0 { header.pages } else { 0 };
         slot.seen = Seen::Page(Box::new(lease), header);

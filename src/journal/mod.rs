@@ -127,8 +127,9 @@ impl Journal {
         self.progress.until_some(take).await
     }
 
-    pub fn open(&self, intent: Rc<Intent>) -> Ticket {
-        self.change(|entries| entries.open(intent, fastrand::u32(..), (self.clock)().as_second()))
+    /// `confirmed` is when a fresh read showed the claim unbound. Without that, the view vouches for it.
+    pub fn open(&self, intent: Rc<Intent>, confirmed: Option<Instant>) -> Ticket {
+        self.change(|entries| entries.open(intent, fastrand::u32(..), (self.clock)().as_second(), confirmed))
     }
 
     /// Waits until the intent and its marks are stored, or it is clear that they will not be.
@@ -162,6 +163,11 @@ impl Journal {
             .get(ticket)
             .filter(|entry| entry.is_open())
             .map(|entry| entry.record.marks.clone())
+    }
+
+    /// Another pod may be at work on it right now, and have replaced the volume by a new one with the same id.
+    pub fn is_contested(&self, ticket: &Ticket) -> bool {
+        self.ledger.borrow().entries.get(ticket).is_some_and(|entry| entry.contested)
     }
 
     pub fn suspect(&self, ticket: &Ticket) {
@@ -220,12 +226,13 @@ impl Journal {
         self.progress.until_some(outcome).await
     }
 
-    /// The claim's oldest open intent.
+    /// The claim's oldest open intent, unless that is parked and another is not.
     pub fn open_for(&self, claim_uid: &str) -> Option<(Ticket, Rc<Intent>)> {
         let ledger = self.ledger.borrow();
         let open =
             ledger.entries.of_claim(claim_uid).filter(|entry| entry.is_open()).map(|entry| &entry.record);
-        open.min_by_key(|record| record.opened).map(|record| (Ticket::of(record), record.intent.clone()))
+        open.min_by_key(|record| (record.marks.parked.is_some(), record.opened))
+            .map(|record| (Ticket::of(record), record.intent.clone()))
     }
 
     /// The intents for a volume of this name that could still act on it.

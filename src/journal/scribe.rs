@@ -117,7 +117,7 @@ impl Scribe<'_> {
     async fn read(&mut self, index: usize) -> ApiResult<Option<Epoch>> {
         let key = self.journal.ledger.borrow().key(index);
         let lease = self.api.get::<Lease>(&key).await?;
-        let finding = self.journal.ledger.borrow_mut().read(index, lease, self.wall());
+        let finding = self.journal.ledger.borrow_mut().read(index, lease, Instant::now(), self.wall());
         match finding {
             Finding::Nothing => {}
             Finding::Company => self.journal.company.set(Some(Instant::now())),

@@ -2,9 +2,14 @@
 //!
 //! The danger is an intent that outlived its PV. Repeating its request then returns a disk that someone has kept.
 
+use std::time::Duration;
+
 use super::disk::Disk;
 use super::intent::Intent;
 use crate::model::{Volume, names};
+
+/// Too short for anyone to have bound a volume, filled it, retained it and removed its PV.
+pub const MOMENT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Verdict {

@@ -18,8 +18,10 @@ impl Attempt<'_> {
     pub(super) async fn call(&mut self, pin: &Rc<Pin>) -> Result<Stage, Hold> {
         let (journal, is_repeat) = (&self.tenure.journal, pin.is_sent());
         self.session()?;
-        if pin.calls.get() > 0 {
-            self.refresh_secret(pin).await;
+        if pin.calls.get() > 0
+            && let Ok(secret) = self.read_secret(&pin.intent).await
+        {
+            pin.secret.replace(secret);
         }
         // Without an election another pod may have settled the intent, and even deleted the volume.
         if is_repeat && self.base.config.election.is_none() && journal.availability().outage().is_none() {
@@ -39,12 +41,6 @@ impl Attempt<'_> {
             Ok(Some(reply)) if !reply.volume_id.is_empty() => Ok(self.accept(pin, reply)),
             Ok(_) => Err(self.still_open(pin, "the driver answered OK without a volume id", "")),
             Err(error) => self.refused(pin, &error, is_repeat).await,
-        }
-    }
-
-    pub(super) async fn refresh_secret(&self, pin: &Pin) {
-        if let Ok(secret) = self.read_secret(&pin.intent).await {
-            pin.secret.replace(secret);
         }
     }
 

@@ -1,11 +1,8 @@
-//! Whether a claim needs a volume from us now, and if so, opening its intent.
+//! Whether a claim needs a volume from us now.
 
 use std::rc::Rc;
 use std::time::Duration;
 
-use tokio::time::Instant;
-
-use super::pin::{Origin, Pin};
 use super::prepare::Prepared;
 use super::{Attempt, Hold, Stage};
 use crate::cluster::feed::Feed;
@@ -59,7 +56,7 @@ impl Attempt<'_> {
             Plan::Request(prepared) => {
                 prepared.cautions.iter().for_each(|caution| self.caution(caution.clone()));
                 self.protect_source(&prepared).await?;
-                self.open(*prepared)
+                self.open(*prepared).await
             }
         }
     }
@@ -128,13 +125,17 @@ impl Attempt<'_> {
             self.require(&feeds.nodes)?;
         }
         let name = config.naming.volume(&self.uid);
-        let is_ruled_out = || feeds.volumes.is_listed() && !self.tenure.view.borrow().volumes.has_name(&name);
         // One at a time, since the list may end any moment and make the other requests needless.
         let _turn = if feeds.volumes.is_listed() { None } else { Some(self.lookup.lock().await) };
-        if is_ruled_out() {
-            return Ok(());
+        let is_in_view = self.tenure.view.borrow().volumes.has_name(&name);
+        if is_in_view || !feeds.volumes.is_listed() {
+            self.require_no_volume(&name).await?;
         }
-        self.require_no_volume(&name).await
+        // The PV has been and gone, so the claim may have too.
+        if is_in_view {
+            self.tenure.raise_doubt();
+        }
+        Ok(())
     }
 
     pub(super) async fn require_no_volume(&mut self, name: &str) -> Result<(), Hold> {
@@ -192,27 +193,5 @@ impl Attempt<'_> {
             Hold::failed(Waiting::Driver, format!("waiting for the driver: {cause}")).then(Next::IDLE)
         };
         self.base.link.session().map_err(down)
-    }
-
-    fn open(&self, Prepared { intent, parameters, secret, .. }: Prepared) -> Result<Stage, Hold> {
-        let journal = &self.tenure.journal;
-        // Whatever has overtaken us has also asked for another attempt.
-        if journal.open_for(&self.uid).is_some()
-            || self.tenure.view.borrow().claims.wanted(&self.uid).is_none()
-        {
-            return Err(Hold::quiet(Waiting::Queued, Next::Retry));
-        }
-        if self.base.config.naming.uid_length.is_some()
-            && journal.any_open(|other| other.volume == intent.volume)
-        {
-            self.listen(Topic::Settled(digest(&intent.volume)));
-            return Err(Hold::invalid(format!(
-                "another claim is being given the volume name {}; raise --volume-name-uuid-length",
-                intent.volume
-            )));
-        }
-        let intent = Rc::new(intent);
-        let ticket = journal.open(intent.clone());
-        Ok(Stage::Record(Pin::new(ticket, intent, parameters, secret, Origin::Own(Instant::now()))))
     }
 }

@@ -121,7 +121,7 @@ impl<'a> Attempt<'a> {
             }
         };
         self.doubt_capacity(&stage, &hold);
-        self.memory.stage = self.pause(stage);
+        self.memory.stage = self.pause(stage, &hold);
         self.report(hold)
     }
 

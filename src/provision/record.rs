@@ -1,32 +1,67 @@
-//! Waits until the journal has the intent, so that no crash can hide the volume that is about to be made.
+//! Opens an intent and waits until the journal has it, so that no crash can hide the volume about to be made.
 
 use std::rc::Rc;
 
-use super::pin::Pin;
+use tokio::time::Instant;
+
+use super::pin::{Origin, Pin};
+use super::prepare::Prepared;
 use super::{Attempt, Hold, Stage};
 use crate::journal::Custody;
 use crate::model::Claim;
+use crate::plan::guard::MOMENT;
 use crate::plan::intent::Intent;
 use crate::safeguard::Safeguard;
+use crate::tenure::Topic;
 use crate::view::Waiting;
-use crate::work::Next;
+use crate::work::{Next, digest};
+
+/// The view is behind, and will ask for another attempt when it has caught up.
+const OVERTAKEN: Hold = Hold::quiet(Waiting::Queued, Next::Retry);
 
 impl Attempt<'_> {
-    pub(super) async fn record(&mut self, pin: &Rc<Pin>) -> Result<Stage, Hold> {
-        match self.tenure.journal.custody(&pin.ticket).await {
-            Custody::Gone => return Ok(Stage::Examine),
-            Custody::InMemory(cause) if !pin.is_sent() => self.do_without_journal(&cause)?,
-            Custody::InMemory(_) | Custody::Stored => {}
-        }
-        // Any PV that appears from now on keeps its finalizer until the intent is closed. So if there is none yet
-        // and the claim is still unbound, the request cannot return a disk that has been in use.
+    /// Whoever finds an intent acts on it, so none may be stored for a claim that has had a volume before.
+    pub(super) async fn open(
+        &mut self,
+        Prepared { intent, parameters, secret, .. }: Prepared,
+    ) -> Result<Stage, Hold> {
         let has_doubt = self.tenure.doubts_its_view() && Safeguard::StaleClaims.is_on();
-        if !pin.is_sent() && (has_doubt || self.base.config.naming.uid_length.is_some()) {
-            self.require_no_volume(&pin.intent.volume).await?;
-            let is_unchanged = |claim: Claim| claim.selected_node() == pin.intent.node.as_deref();
-            if !self.read_unbound_claim(&pin.intent).await?.is_some_and(is_unchanged) {
-                return Err(Hold::quiet(Waiting::Queued, Next::Retry));
+        if has_doubt {
+            self.require_no_volume(&intent.volume).await?;
+            let is_unchanged = |claim: &Claim| claim.selected_node() == intent.node.as_deref();
+            self.read_unbound_claim(&intent).await?.filter(is_unchanged).ok_or(OVERTAKEN)?;
+        }
+        let journal = &self.tenure.journal;
+        if journal.open_for(&self.uid).is_some()
+            || self.tenure.view.borrow().claims.wanted(&self.uid).is_none()
+        {
+            return Err(OVERTAKEN);
+        }
+        if self.base.config.naming.uid_length.is_some()
+            && journal.any_open(|other| other.volume == intent.volume)
+        {
+            self.listen(Topic::Settled(digest(&intent.volume)));
+            return Err(Hold::invalid(format!(
+                "another claim is being given the volume name {}; raise --volume-name-uuid-length",
+                intent.volume
+            )));
+        }
+        let (intent, now) = (Rc::new(intent), Instant::now());
+        let ticket = journal.open(intent.clone(), has_doubt.then_some(now));
+        Ok(Stage::Record(Pin::new(ticket, intent, parameters, secret, Origin::Own(now))))
+    }
+
+    pub(super) async fn record(&self, pin: &Rc<Pin>) -> Result<Stage, Hold> {
+        match (self.tenure.journal.custody(&pin.ticket).await, &pin.origin) {
+            (Custody::Gone, _) => return Ok(Stage::Examine),
+            (Custody::InMemory(cause), Origin::Own(opened)) => {
+                self.do_without_journal(&cause)?;
+                // No page has told us what others did while we waited.
+                if opened.elapsed() > MOMENT {
+                    return Err(OVERTAKEN.then(Next::SOON));
+                }
             }
+            (Custody::InMemory(_) | Custody::Stored, _) => {}
         }
         Ok(Stage::Call(pin.clone()))
     }

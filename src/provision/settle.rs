@@ -1,7 +1,6 @@
 //! What becomes of a volume that the driver has made: a PV, or deletion. Both stand behind the guard.
 
 use std::rc::Rc;
-use std::time::Duration;
 
 use tracing::{info, warn};
 
@@ -13,15 +12,12 @@ use crate::journal::Closing;
 use crate::model::{Kind, Volume, names};
 use crate::observe::metrics::METRICS;
 use crate::plan::disk::Disk;
-use crate::plan::guard::{Verdict, judge};
+use crate::plan::guard::{MOMENT, Verdict, judge};
 use crate::plan::volume::{RETAINED_BECAUSE, retained, volume_reference};
 use crate::safeguard::Safeguard;
 use crate::tenure::Topic;
 use crate::view::Waiting;
 use crate::work::{Next, digest};
-
-/// Too short for anyone to have found, used and kept the disk.
-const MOMENT: Duration = Duration::from_secs(10);
 
 impl Attempt<'_> {
     pub(super) async fn save(&mut self, pin: &Rc<Pin>, made: &Made) -> Result<Stage, Hold> {
@@ -80,15 +76,15 @@ impl Attempt<'_> {
         cause: &str,
     ) -> Result<Stage, Hold> {
         let with_cause = |hold: Hold| hold.prefixed(cause);
-        self.session().map_err(with_cause)?;
-        self.refresh_secret(pin).await;
+
         match self
             .guard(pin, &[Disk::of_id(&self.base.profile.name, &reply.volume_id)])
             .await
             .map_err(with_cause)?
         {
-            Verdict::Proceed => {}
-            Verdict::Keep => {
+            Verdict::Proceed if !self.tenure.journal.is_contested(&pin.ticket) => {}
+            Verdict::Proceed | Verdict::Keep => {
+                self.tenure.journal.suspect(&pin.ticket);
                 let cause = format!("{cause}, and the volume is not deleted because it may hold data");
                 return self.park(&pin.ticket, &pin.intent, &cause, Next::IDLE);
             }

@@ -55,6 +55,8 @@ pub struct Audit {
     pub condemned: RefCell<BTreeMap<String, Instant>>,
     /// Two sidecars have worked at once, so one may repeat a request that the other has seen settled.
     pub had_overlap: Cell<bool>,
+    /// A sidecar has worked without reading the journal, so it could not know which sources are being read.
+    pub had_blind_spell: Cell<bool>,
     /// A class has been made again with other parameters, which parks its intents for good.
     pub had_class_change: Cell<bool>,
 }
@@ -167,7 +169,9 @@ impl Audit {
         let disks = world.cloud.disks.borrow();
         let mut readers =
             disks.values().filter(|disk| disk.source.is_some() && disk.source == source && !disk.is_reported);
-        if let Some(disk) = readers.find(|disk| !self.is_excused(&disk.name) && !self.had_overlap.get()) {
+        if let Some(disk) = readers.find(|disk| {
+            !self.is_excused(&disk.name) && !self.had_overlap.get() && !self.had_blind_spell.get()
+        }) {
             self.fail(Promise::SourcesStayProtected.broken(format!("{disk:?}")));
         }
     }

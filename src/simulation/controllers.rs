@@ -14,6 +14,8 @@ pub async fn run(world: Rc<World>) {
     let store = &world.store;
     let [claims, volumes, nodes] = [Kind::Claim, Kind::Volume, Kind::Node].map(|kind| store.signal(kind));
     loop {
+        store.all().into_iter().for_each(|volume| reconcile(store, volume));
+        store.all().into_iter().for_each(|claim| schedule(store, claim));
         tokio::select! {
             biased;
             () = claims.raised() => {}
@@ -21,8 +23,6 @@ pub async fn run(world: Rc<World>) {
             () = nodes.raised() => {}
         }
         sleep(some_time(2.0)).await;
-        store.all().into_iter().for_each(|volume| reconcile(store, volume));
-        store.all().into_iter().for_each(|claim| schedule(store, claim));
     }
 }
 

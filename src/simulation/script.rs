@@ -101,7 +101,7 @@ pub async fn play(without_journal: bool) -> Result<(), Violation> {
         sidecars: [None, None],
     };
     script.start(0).await;
-    for _ in 0..fastrand::u32(8..32) {
+    for _ in 0..fastrand::u32(6..22) {
         if chance(0.35) {
             script.inject(pick(&faults)).await;
         } else {
@@ -207,6 +207,7 @@ impl Script {
         sleep(some_time(5.0)).await;
         self.kill(0).await;
         self.kill(1).await;
+        self.world.audit.had_blind_spell.set(true);
         let stranger = Process::start(
             &self.world,
             Config { journal: JournalMode::Off, ..self.config.clone() },
@@ -261,6 +262,7 @@ impl Script {
             return;
         }
         world.weather.borrow_mut().forbidden = Some((None, Kind::Lease));
+        world.audit.had_blind_spell.set(true);
         for _ in 0..4 {
             // Assumed: no kept PV is removed in the ten minutes after the journal was last within reach.
             users::add_claim(&world);

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use super::Tenure;
 use crate::model::Volume;
 use crate::plan::disk::Disk;
-use crate::plan::guard::is_provisioned;
+use crate::plan::guard::{MOMENT, is_provisioned};
 
 /// Far longer than a watch can lag without being found dead.
 const SPAN: Duration = Duration::from_mins(15);
@@ -19,7 +19,8 @@ impl Tenure {
 
     /// If so, a claim is read afresh before anything is done for it.
     pub fn doubts_its_view(&self) -> bool {
-        !self.feeds.claims.is_current()
+        let claims = &self.feeds.claims;
+        !claims.is_current() && claims.silence().is_none_or(|silence| silence > MOMENT)
             || self.doubted.get().is_some_and(|raised| raised.elapsed() < SPAN)
             || self.journal.may_have_had_company(SPAN)
     }
