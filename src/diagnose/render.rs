@@ -65,3 +65,36 @@ fn fold(lead: &str, text: &str) -> String {
     }
     folded + line.trim_end() + "\n"
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn report() -> Report {
+        let long = "a word \u{1b}[31m\r\n\u{202e} é ".repeat(30);
+        let fault = Finding::fail("class", "Broken", &long).fix(
+            Who::Owner,
+            &long,
+            format!("echo {}", "x ".repeat(60)),
+        );
+        Report::of(vec![Finding::skip("lease", "Forbidden", "why"), fault], Finding::ok("", "Fine", ""))
+    }
+
+    #[test]
+    fn all_but_the_command_fits_80_columns_and_cannot_steer_the_terminal() {
+        let text = text(&report(), false);
+        let (prose, command) = text.trim_end().rsplit_once('\n').unwrap();
+        assert!(prose.starts_with("FAULT (Broken)\n") && prose.contains("\n  SKIP  lease  why\n"), "{text}");
+        assert!(prose.lines().all(|line| line.chars().count() <= WIDTH), "{text}");
+        assert!(!text.contains(['\u{1b}', '\r', '\u{202e}']), "{text:?}");
+        assert_eq!(command.matches('x').count(), 60);
+    }
+
+    #[test]
+    fn colour_changes_nothing_else() {
+        let codes = ["\x1b[1;31m", "\x1b[1;36m", "\x1b[0m"];
+        let coloured = text(&report(), true);
+        assert!(codes.iter().all(|code| coloured.contains(code)));
+        assert_eq!(codes.iter().fold(coloured, |text, code| text.replace(code, "")), text(&report(), false));
+    }
+}

@@ -51,3 +51,28 @@ pub fn some_of<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
         more => format!("{} and {more} more", first.join(", ")),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shell_reads_quoted_text_as_one_word() {
+        for text in
+            ["", "a b", "it's", "$(echo x)", "`echo x`", "a;b|c&", "\\\"", "*", "~", "#", "é", "a-b/c=d"]
+        {
+            let script = format!("printf '<%s>' {}", quoted(text));
+            let output = std::process::Command::new("sh").args(["-c", &script]).output().unwrap();
+            assert_eq!(String::from_utf8(output.stdout).unwrap(), format!("<{text}>"));
+        }
+        assert_eq!(quoted("a\nb"), r"'a\nb'");
+    }
+
+    #[test]
+    fn ages_get_coarser_as_they_grow() {
+        assert_eq!(
+            [-5, 119, 200, 3000, 7320, 200_000].map(age),
+            ["0s", "119s", "3m20s", "50m", "2h2m", "2d"]
+        );
+    }
+}

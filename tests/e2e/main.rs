@@ -4,6 +4,7 @@
 
 mod capacity;
 mod deletion;
+mod diagnosis;
 mod downloads;
 mod election;
 mod foreign;

@@ -1,7 +1,7 @@
 //! Situations from which many tests start.
 
-use testkit::kind::CLAIM;
-use testkit::{Call, Fault, Json, Sidecar, Value, World, wait};
+use testkit::kind::{CLAIM, DEPLOYMENT};
+use testkit::{Call, Fault, Json, Sidecar, Value, World, json, wait};
 
 pub const FAST_RETRIES: &[&str] = &["--retry-interval-start=100ms", "--retry-interval-max=500ms"];
 /// The call stays open for as long as any test waits.
@@ -41,4 +41,24 @@ pub fn await_metric(sidecar: &Sidecar, name: &str, labels: &[(&str, &str)], valu
 
 pub fn reclaim_policy(pv: &Value) -> &str {
     pv["spec"]["persistentVolumeReclaimPolicy"].text()
+}
+
+/// A driver's controller pod, as manifests have it, under the sidecar's account. Nothing runs it.
+pub fn sidecar_pod(flags: &[&str]) -> Value {
+    let node = json!({"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}});
+    let env = json!([{"name": "ADDRESS", "value": "/csi/csi.sock"}, node]);
+    let args = [&["--csi-address=$(ADDRESS)"], flags].concat();
+    let sidecar =
+        json!({"name": "csi-provisioner", "image": "csi-provisioner:v6.3.0", "args": args, "env": env});
+    json!({"serviceAccountName": "provisioner", "containers": [{"name": "driver", "image": "driver"}, sidecar]})
+}
+
+pub fn sidecar_deployment(world: &World, name: &str, flags: &[&str]) {
+    let labels = json!({"app": name});
+    let template = json!({"metadata": {"labels": labels}, "spec": sidecar_pod(flags)});
+    world.create(
+        DEPLOYMENT,
+        name,
+        json!({"spec": {"selector": {"matchLabels": labels}, "template": template}}),
+    );
 }

@@ -1,33 +1,37 @@
 //! What an operator will notice once this program takes the Go sidecar's place in a workload.
 
+use serde_json::json;
+
 use super::workload::Workload;
 use crate::cluster::lease_names::Owner;
 use crate::config::{Config, JournalMode, RateLimit};
+use crate::diagnose::report::Report;
 
-pub fn list(config: &Config, workload: &Workload, owner: Option<&Owner>) -> Vec<String> {
+pub fn add_to(report: &mut Report, config: &Config, workload: &Workload, owner: Option<&Owner>) {
     let mut changes = Vec::new();
     let is_rate_set = workload.has_flag("--kube-api-qps") && workload.has_flag("--kube-api-burst");
     if let RateLimit::Bucket { per_second, burst } = config.api_rate
         && !is_rate_set
         && config.node.is_none()
     {
-        changes.push(format!(
+        let message = format!(
             "API rate: up to {per_second} requests a second, in bursts of {burst}. The Go sidecar's defaults for \
              --kube-api-qps and --kube-api-burst are 5 and 10."
-        ));
+        );
+        changes.push(("ApiRateRaised", message));
     }
-    let name = |name: fn(&Owner) -> String| {
-        owner
-            .filter(|owner| owner.node.is_none())
-            .map(|owner| format!(", {}", name(owner)))
-            .unwrap_or_default()
+    let place = |name: fn(&Owner) -> String| match owner {
+        _ if config.node.is_some() => format!("in {}, for each node", config.lease_namespace),
+        Some(owner) => format!("{}/{}", config.lease_namespace, name(owner)),
+        None => format!("in {}", config.lease_namespace),
     };
-    let each = if config.node.is_some() { " for each node" } else { "" };
-    let place = format!("in {}{each}", config.lease_namespace);
-    changes.push(format!("A new Lease {place} holds the sidecar's status{}.", name(Owner::status)));
+    changes.push(("StatusLeaseAdded", format!("A new Lease for its status: {}", place(Owner::status))));
     if config.journal != JournalMode::Off {
-        changes.push(format!("New Leases {place} hold the journal{} and up.", name(|owner| owner.page(0))));
+        let message = format!("New Leases for the journal, the first {}", place(|owner| owner.page(0)));
+        changes.push(("JournalLeasesAdded", message));
     }
-    let lines = changes.into_iter().map(|change| format!("  {change}"));
-    ["What differs from the Go sidecar:".to_owned()].into_iter().chain(lines).collect()
+    report.listing.push("What differs from the Go sidecar:".into());
+    report.listing.extend(changes.iter().map(|(_, message)| format!("  {message}")));
+    report.items =
+        Some(changes.iter().map(|(reason, message)| json!({"reason": reason, "message": message})).collect());
 }

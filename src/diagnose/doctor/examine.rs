@@ -58,17 +58,13 @@ impl Patient {
 
         let mut evidence = checks::flags(&self.config, self.origin, self.workload.as_ref());
         evidence.push(checks::driver(&self.config, handshake.as_ref()));
-        let mut listing = Vec::new();
+        let mut owner = None;
         match survey {
             Ok((survey, reader)) => {
                 let profile = handshake.and_then(Result::ok);
                 let name = profile.as_ref().map(|it| it.name.clone()).or_else(|| self.guess_driver(&survey));
-                let owner =
-                    name.map(|driver| Owner { driver, node: self.config.node_name().map(Into::into) });
+                owner = name.map(|driver| Owner { driver, node: self.config.node_name().map(Into::into) });
                 evidence.extend(self.check_cluster(&reader, survey, owner.as_ref(), profile.as_ref()).await);
-                listing.extend(
-                    self.workload.iter().flat_map(|it| changes::list(&self.config, it, owner.as_ref())),
-                );
             }
             Err(finding) => {
                 let reason = finding.reason;
@@ -78,7 +74,11 @@ impl Patient {
             }
         }
         let otherwise = all_clear(&evidence);
-        Report { listing, ..Report::of(evidence, otherwise) }
+        let mut report = Report::of(evidence, otherwise);
+        if let Some(workload) = &self.workload {
+            changes::add_to(&mut report, &self.config, workload, owner.as_ref());
+        }
+        report
     }
 
     async fn handshake(&self) -> Result<Profile, String> {

@@ -1,0 +1,97 @@
+//! `doctor` on a sound set-up, and from a laptop.
+
+use testkit::kind::{LEASE, PV};
+use testkit::{Call, Json, Kind, json, wait};
+
+use super::{ELECT, assert_says, evidence, examined, paste_fix, verdict};
+use crate::staging::{sidecar_deployment, sidecar_pod};
+use crate::{binary, world};
+
+#[test]
+fn a_sound_set_up_is_fine_and_is_left_alone() {
+    let world = world();
+    world.class().create();
+    world.claim("data").create();
+    let report = examined(&world, &[ELECT, "--connection-timeout=5s"], "NoFault");
+    assert_says(evidence(&report, "DriverReady"), &[&world.driver.name()]);
+    assert_says(evidence(&report, "ApiReachable"), &[&format!("{}:provisioner", world.name)]);
+    assert_says(evidence(&report, "FlagIgnored"), &["--connection-timeout"]);
+    assert_says(evidence(&report, "ClassFound"), &[&world.name]);
+    assert!(world.list(LEASE).is_empty() && world.driver.calls(Call::Create) == 0);
+
+    assert_says(&examined(&world, &["--feature-gates=Topolgy=true"], "FlagsInvalid"), &["Topolgy"]);
+}
+
+#[test]
+fn a_second_manifest_does_not_take_back_the_first() {
+    let world = world();
+    for verb in ["create", "delete"] {
+        world.revoke(PV, verb);
+        let report = examined(&world, &[], "RightsMissing");
+        assert!(report["fix"]["command"].text().contains(&format!("verbs: [{verb}]")), "{report:#}");
+        paste_fix(&world, &report);
+        examined(&world, &[], "NoFault");
+    }
+}
+
+#[test]
+fn a_workload_gives_its_arguments_and_account() {
+    let world = world();
+    world.class().create();
+    sidecar_deployment(&world, "controller", &[ELECT]);
+    let driver = format!("--driver={}", world.driver.name());
+    let from = |workload: &str, reason| {
+        verdict(
+            reason,
+            |args| world.run_as_admin(args),
+            &["doctor", "--from", workload, "-n", &world.name, &driver],
+        )
+    };
+    let report = from("deploy/controller", "NoFault");
+    assert_eq!(evidence(&report, "NotInPod")["status"], "skip");
+    assert_says(evidence(&report, "NotInPod"), &["/csi/csi.sock"]);
+    let changes: Vec<&str> = report["items"].items().iter().map(|item| item["reason"].text()).collect();
+    assert_eq!(changes, ["ApiRateRaised", "StatusLeaseAdded", "JournalLeasesAdded"]);
+    assert_eq!(from("deploy/absent", "NotFound")["verdict"], "unknown");
+
+    world.revoke(LEASE, "update");
+    let labels = json!({"app": "other"});
+    for (kind, plural, short, flags) in [
+        ("StatefulSet", "statefulsets", "sts/other", &[ELECT][..]),
+        ("DaemonSet", "daemonsets", "ds/other", &[ELECT, "--node-deployment"]),
+    ] {
+        let template = json!({"metadata": {"labels": labels}, "spec": sidecar_pod(flags)});
+        let spec = json!({"selector": {"matchLabels": labels}, "template": template});
+        world.create(Kind::namespaced("apps/v1", kind, plural), "other", json!({"spec": spec}));
+        from(short, "LeaseRightsMissing");
+    }
+    paste_fix(&world, &from("deploy/controller", "LeaseRightsMissing"));
+    from("deploy/controller", "NoFault");
+}
+
+#[test]
+fn in_the_container_the_running_sidecars_flags_are_taken() {
+    // The shell becomes the sidecar, and so the first process, while its child waits to be asked.
+    const AS_CONTAINER: &str = r#"(until [ -e "$0.go" ]; do sleep 0.1; done; "$1" doctor -o json >"$0.tmp"; mv "$0.tmp" "$0") &
+        exec "$@""#;
+    let world = world();
+    let report = world.folder.join("report");
+    let container =
+        world.program("unshare").args(&["--map-root-user", "--pid", "--kill-child", "--mount-proc"]);
+    let sidecar = container
+        .args(&["sh", "-c", AS_CONTAINER])
+        .arg(&report)
+        .arg(binary())
+        .arg(world.csi_address())
+        .arg(ELECT)
+        .start();
+    wait("a leader", || {
+        assert!(sidecar.is_alive(), "this test needs user namespaces: {}", sidecar.log());
+        world.leader()
+    });
+    std::fs::write(report.with_extension("go"), "").unwrap();
+    let report = wait("the report", || std::fs::read_to_string(&report).ok()).parse().unwrap();
+    assert_says(evidence(&report, "FlagsValid"), &["the running sidecar's flags"]);
+    evidence(&report, "DriverReady");
+    evidence(&report, "LeaseHeld");
+}

@@ -1,0 +1,70 @@
+//! Incidents that show as the same "Waiting for a volume to be created", and the cause that we name for each.
+
+mod claims;
+mod doctor;
+mod incidents;
+mod usage;
+mod volumes;
+
+use std::path::Path;
+
+use testkit::{Json, Output, Value, World, wait};
+
+const ELECT: &str = "--leader-election";
+const QUICK_ELECTION: &[&str] = &[
+    ELECT,
+    "--leader-election-lease-duration=4s",
+    "--leader-election-renew-deadline=3s",
+    "--leader-election-retry-period=500ms",
+];
+
+/// Runs a subcommand until its verdict has this reason, and returns the report.
+#[track_caller]
+fn verdict(reason: &str, run: impl Fn(&[&str]) -> Output, args: &[&str]) -> Value {
+    let (code, report) = wait(&format!("{args:?} to say {reason}"), || {
+        let output = run(&[args, &["-o", "json"]].concat());
+        let report = output.json();
+        println!("{}: {}", report["reason"], report["message"]);
+        (report["reason"] == reason).then_some((output.code, report))
+    });
+    let meaning = code.and_then(|code| ["fine", "fault", "unknown"].get(code as usize));
+    assert_eq!(meaning, Some(&report["verdict"].text()), "{report:#}");
+    println!("$ csi-provisioner {}\n{}", args.join(" "), run(args).stdout);
+    report
+}
+
+/// `explain`, with an administrator's rights.
+#[track_caller]
+fn explained(world: &World, claim: &str, reason: &str) -> Value {
+    verdict(reason, |args| world.run_as_admin(args), &["explain", &format!("{}/{claim}", world.name)])
+}
+
+/// `doctor`, as in the sidecar's pod.
+#[track_caller]
+fn examined(world: &World, flags: &[&str], reason: &str) -> Value {
+    verdict(reason, |args| world.run(args), &[&["doctor", &world.csi_address()], flags].concat())
+}
+
+/// The first piece of evidence with this reason.
+#[track_caller]
+fn evidence<'a>(report: &'a Value, reason: &str) -> &'a Value {
+    let found = report["evidence"].items().iter().find(|each| each["reason"] == reason);
+    found.unwrap_or_else(|| panic!("no {reason} in {report:#}"))
+}
+
+#[track_caller]
+fn assert_says(part: &Value, phrases: &[&str]) {
+    for phrase in phrases {
+        assert!(part["message"].text().contains(phrase), "{phrase:?} is not in {part:#}");
+    }
+}
+
+/// Pastes the report's fix into an administrator's shell.
+#[track_caller]
+fn paste_fix(world: &World, report: &Value) {
+    let kubectl = world.cluster.kubectl();
+    let shell = world.program("/bin/sh").env("PATH", Path::new(kubectl.get_program()).parent().unwrap());
+    let shell = shell.env("KUBECONFIG", world.cluster.admin_kubeconfig());
+    let output = shell.args(&["-ec", report["fix"]["command"].as_str().expect("a command")]).run();
+    assert_eq!(output.code, Some(0), "{output:#?}\n{report:#}");
+}

@@ -1,0 +1,74 @@
+//! What both subcommands promise: kubectl's conventions, and an end whatever is down.
+
+use std::fs;
+
+use testkit::{Call, Fault, Json, Value, json};
+
+use super::{assert_says, evidence, verdict};
+use crate::{binary, world};
+
+#[test]
+fn both_end_with_the_api_server_silent_and_the_driver_hung() {
+    let world = world();
+    world.relay().silence();
+    world.driver.inject(Call::Probe, Fault::Hang);
+    let (explain, doctor) = std::thread::scope(|scope| {
+        let explain = scope.spawn(|| world.run(&["explain", "a/b", "-ojson"]));
+        let doctor = world.run(&["doctor", &world.csi_address(), "--timeout=1h", "--output=json"]);
+        (explain.join().unwrap(), doctor)
+    });
+    assert_eq!((explain.code, explain.json()["reason"].text()), (Some(2), "ApiUnavailable"));
+    let report = doctor.json();
+    assert_eq!((doctor.code, report["reason"].text()), (Some(1), "DriverUnavailable"));
+    evidence(&report, "ApiUnavailable");
+    let passed = report["evidence"].items().iter().filter(|each| each["status"] == "ok");
+    assert_eq!(passed.map(|each| each["check"].text()).collect::<Vec<_>>(), ["flags"]);
+}
+
+#[test]
+fn the_cluster_is_found_as_kubectl_finds_it() {
+    let world = world();
+    world.claim("data").class("absent").create();
+    let admin = world.cluster.admin_kubeconfig();
+    let mut config: Value = fs::read_to_string(&admin).unwrap().parse().unwrap();
+    let mut context = config["contexts"][0]["context"].clone();
+    context["namespace"] = json!(world.name);
+    let extra = world.folder.join("extra");
+    let contexts = json!([{"name": "my shop", "context": context}]);
+    fs::write(&extra, json!({"apiVersion": "v1", "kind": "Config", "contexts": contexts}).to_string())
+        .unwrap();
+    let laptop = || world.program(binary()).without_env("KUBECONFIG").without_env("POD_NAMESPACE");
+
+    verdict("NoCredentials", |args| laptop().args(args).run(), &["explain", "data"]);
+    let list = format!("/absent:{}::{}", extra.display(), admin.display());
+    let listed = |args: &[&str]| laptop().env("KUBECONFIG", &list).args(args).run();
+    assert_says(&verdict("NotFound", listed, &["explain", "data"]), &["default/data"]);
+    let report = verdict("ClassNotFound", listed, &["explain", "pvc", "data", "--context", "my shop"]);
+    assert_eq!(report["fix"]["command"], "kubectl --context='my shop' get storageclasses");
+
+    config.merge(json!({"contexts": contexts, "current-context": "my shop"}));
+    fs::create_dir(world.folder.join(".kube")).unwrap();
+    fs::write(world.folder.join(".kube/config"), config.to_string()).unwrap();
+    verdict("ClaimsBlocked", |args| laptop().args(args).run(), &["explain", "--pending"]);
+}
+
+#[test]
+fn a_wrong_command_line_is_refused_with_code_2() {
+    let world = world();
+    let lines: [&[&str]; 5] = [
+        &["explain"],
+        &["explain", "-A"],
+        &["explain", "a/b", "--pending"],
+        &["explain", "a/b", "-o", "yaml"],
+        &["doctor", "--from=job/a"],
+    ];
+    for line in lines {
+        let output = world.run(line);
+        assert!(output.code == Some(2) && output.stderr.starts_with("error: "), "{line:?}: {output:?}");
+    }
+    for command in ["explain", "doctor"] {
+        let help = world.run(&[command, "--help"]);
+        assert!(help.code == Some(0) && help.stdout.contains("--context"), "{help:?}");
+        assert!(help.stdout.lines().all(|line| line.len() <= 80), "{}", help.stdout);
+    }
+}

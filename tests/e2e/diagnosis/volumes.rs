@@ -1,0 +1,65 @@
+//! PVs that do not go.
+
+use testkit::kind::{ATTACHMENT, CLAIM, PV};
+use testkit::{Call, Capability, Code, Fault, Json, Value, World, json, wait};
+
+use super::{assert_says, evidence, paste_fix, verdict};
+use crate::staging::{FAST_RETRIES, VOLUME_FINALIZER, bound_volume};
+use crate::world;
+
+#[track_caller]
+fn explained(world: &World, pv: &str, reason: &str) -> Value {
+    verdict(reason, |args| world.run_as_admin(args), &["explain", &format!("pv/{pv}")])
+}
+
+#[test]
+fn each_thing_that_holds_a_terminating_pv_is_named_in_turn() {
+    let world = world();
+    world.driver.enable(Capability::PublishUnpublishVolume);
+    world.driver.inject(Call::Delete, Fault::Fail(Code::FailedPrecondition));
+    world.class().create();
+    world.start(FAST_RETRIES);
+    let pv = bound_volume(&world, "data");
+    explained(&world, &pv, "NothingToDelete");
+
+    let attachment = world.attach(&pv);
+    let finalizers = [VOLUME_FINALIZER, "kubernetes.io/pv-protection", "example.com/backup"];
+    world.patch(PV, &pv, json!({"metadata": {"finalizers": finalizers}}));
+    world.delete(PV, &pv);
+    let report = explained(&world, &pv, "VolumeInUse");
+    assert_says(&report, &["pv-protection", &format!("{}/data", world.name)]);
+    let leak = format!("would leak the disk {}", world.driver.disks()[0].id);
+    assert_says(evidence(&report, "FinalizerWaiting"), &[VOLUME_FINALIZER, &leak]);
+
+    world.remove(CLAIM, "data");
+    assert_says(&explained(&world, &pv, "ForeignFinalizer"), &["example.com/backup"]);
+    world.patch(PV, &pv, json!({"metadata": {"finalizers": [VOLUME_FINALIZER]}}));
+    assert_says(&explained(&world, &pv, "StillAttached"), &["some-node"]);
+    world.remove(ATTACHMENT, &attachment);
+    assert_says(&explained(&world, &pv, "DeletionFailed"), &["FailedPrecondition"]);
+    world.driver.heal();
+    world.nothing_left();
+    assert_eq!(explained(&world, &pv, "NotFound")["verdict"], "unknown");
+}
+
+#[test]
+fn a_pv_that_no_claim_will_release_goes_with_the_printed_fix() {
+    let world = world();
+    world.start(&[]);
+    let spec = json!({
+        "capacity": {"storage": "1Gi"},
+        "accessModes": ["ReadWriteOnce"],
+        "storageClassName": world.name,
+        "persistentVolumeReclaimPolicy": "Delete",
+        "csi": {"driver": world.driver.name(), "volumeHandle": "disk-7"},
+    });
+    world.create(PV, &world.name, json!({"metadata": {"finalizers": [VOLUME_FINALIZER]}, "spec": spec}));
+    wait("the PV to be available", || world.get(PV, &world.name).unwrap().phase() == "Available");
+    world.delete(PV, &world.name);
+
+    let report = explained(&world, &world.name, "NeverReleased");
+    assert_says(&report, &["leak the disk disk-7"]);
+    paste_fix(&world, &report);
+    world.gone(PV, &world.name);
+    assert!(world.driver.deletes().is_empty());
+}
