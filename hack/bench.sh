@@ -12,5 +12,5 @@ else
 fi
 export CSI_PROVISIONER
 # The driver runs inside the benchmark, and an unoptimized one would set the pace.
-bench=$(build --release --package testkit --example bench)
+bench=$(build --release --workspace --example bench)
 exec "$bench" --plot="$root/docs/memory.svg" "$@"

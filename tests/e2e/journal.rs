@@ -130,6 +130,10 @@ fn a_thousand_open_intents_survive_a_restart() {
     sidecar.kill();
     in_parallel(0..COUNT, |index| world.delete(CLAIM, &format!("data-{index}")));
     assert!(world.list(CLAIM).is_empty() && world.pvs().is_empty());
+    // `intents` finds every page by name alone.
+    world.revoke(LEASE, "list");
+    let listed = world.run(&["intents", "--driver", &world.driver.name(), "-o", "json"]).json();
+    assert_eq!(listed["items"].items().len(), COUNT);
     world.driver.heal();
     let sidecar = world.start(FLAGS);
     wait_up_to(seconds(300), "every PV", || {

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use testkit::kind::{CLAIM, PV};
+use testkit::kind::{ATTACHMENT, CLAIM, CSI_NODE, NODE, PV};
 use testkit::{Capability, Json, Sidecar, World, wait_up_to};
 
 use crate::measure::{Figure, LIMIT, PEAK_MEMORY, assert_at_work, launch, stage, until_quiet};
@@ -86,19 +86,37 @@ impl Large {
 
     pub fn relist(&self, binary: &Path) -> [Figure; 3] {
         let sidecar = self.settled(binary);
-        let used = sidecar.cpu_time();
+        let (used, watches, began) = (sidecar.cpu_time(), self.open_watches(), Instant::now());
         self.world.cluster.stop_api_server();
         // The new server's history begins after this write, so no watch can be resumed.
         let probe = self.add_probe();
         self.world.cluster.restart_api_server();
-        let first_pv = self.serve_probe(&sidecar, probe, Instant::now());
+        let first_pv = self.serve_probe(&sidecar, probe, began);
+        // A sidecar is also quiet while it backs off.
+        wait_up_to(LIMIT, "every watch to be back", || self.open_watches() >= watches);
+        until_quiet(&self.world, Some(&sidecar));
         let figures = [
-            ("seconds from a ready server to a PV", first_pv),
+            ("seconds from the server's death to a PV", first_pv),
             ("sidecar CPU, s", (sidecar.cpu_time() - used).as_secs_f64()),
             (PEAK_MEMORY, sidecar.peak_mib()),
         ];
         sidecar.kill();
         figures
+    }
+
+    /// On the kinds that grow with the cluster. The API server's own are among them.
+    fn open_watches(&self) -> u32 {
+        let page = self.world.api().must("GET", "/metrics", None);
+        let labels =
+            [CLAIM, PV, NODE, CSI_NODE, ATTACHMENT].map(|kind| format!("resource=\"{}\"", kind.plural));
+        let series = page.text().lines().filter(|line| {
+            line.starts_with("apiserver_longrunning_requests{")
+                && labels.iter().any(|label| line.contains(label))
+        });
+        let open = series
+            .filter_map(|line| line.rsplit(' ').next()?.parse::<u32>().ok())
+            .reduce(|sum, each| sum + each);
+        open.expect("the API server to count its watches")
     }
 
     fn settled(&self, binary: &Path) -> Sidecar {

@@ -42,7 +42,7 @@ struct Options {
     #[arg(long, default_value_t = 5000, value_parser = positive)]
     changes: usize,
     /// Volumes in the cluster at each point of `memory`
-    #[arg(long, value_delimiter = ',', default_value = "10,2000,20000,50000,100000", value_parser = positive)]
+    #[arg(long, value_delimiter = ',', default_value = "100,2000,20000,50000,100000", value_parser = positive)]
     sizes: Vec<usize>,
     /// Where `memory` writes its plot; the script's default is docs/memory.svg
     #[arg(long, value_name = "FILE")]
