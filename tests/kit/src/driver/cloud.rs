@@ -45,9 +45,9 @@ pub(super) fn design(
     home: Option<Topology>,
     id: fn(&str, &str) -> String,
 ) -> Disk {
-    let wishes =
+    let mut wishes =
         request.accessibility_requirements.iter().flat_map(|r| r.preferred.iter().chain(&r.requisite));
-    let topology = wishes.cloned().next().or(home);
+    let topology = wishes.next().cloned().or(home);
     let zone = zone_of(topology.as_ref());
     let range = request.capacity_range.unwrap_or_default();
     let size_bytes = [range.required_bytes, range.limit_bytes].into_iter().find(|&size| size > 0);
