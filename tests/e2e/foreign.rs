@@ -1,7 +1,6 @@
 //! Against programs that others wrote. Each test runs when a variable gives its program's path, and says so if not.
 
 use std::fs;
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
@@ -10,21 +9,8 @@ use testkit::kind::{CAPACITY, CLAIM, CSI_NODE, LEASE, NODE, PV, SNAPSHOT, SNAPSH
 use testkit::{Json, Process, Sidecar, Value, World, holds_for, json, seconds, take_snapshot, wait};
 
 use crate::capacity::{only_object, with_capacity};
+use crate::tools::file_in;
 use crate::{binary, world};
-
-fn program(variable: &str) -> Option<PathBuf> {
-    let path = std::env::var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from);
-    match &path {
-        Some(path) => assert!(path.is_file(), "{variable} is {}, which is not a file", path.display()),
-        // Unlike `eprintln!`, this gets past the test runner's capture.
-        None => {
-            let test = std::thread::current().name().unwrap_or_default().to_owned();
-            _ = std::io::stderr()
-                .write_all(format!("NOT RUN: {test}, since {variable} is not set\n").as_bytes());
-        }
-    }
-    path
-}
 
 fn handle(pv: &Value) -> &str {
     pv["spec"]["csi"]["volumeHandle"].text()
@@ -33,7 +19,7 @@ fn handle(pv: &Value) -> &str {
 #[test]
 fn the_hostpath_driver_provisions_clones_restores_and_deletes() {
     const NODE_KEY: &str = "topology.hostpath.csi/node";
-    let Some(hostpath) = program("HOSTPATH_DRIVER") else { return };
+    let Some(hostpath) = file_in("HOSTPATH_DRIVER") else { return };
     let world = world();
     world.driver.stop();
     let (driver, socket, state) = (world.driver.name(), &world.driver.socket, world.folder.join("volumes"));
@@ -95,7 +81,7 @@ fn roll(world: &World, old: &Sidecar, new: &Sidecar) {
 
 #[test]
 fn a_swap_with_the_go_sidecar_and_back_keeps_one_leader_and_every_object() {
-    let Some(go) = program("GO_SIDECAR") else { return };
+    let Some(go) = file_in("GO_SIDECAR") else { return };
     let world = world();
     let node = world.node("1", "a");
     world.driver.configure(|settings| settings.zone_capacity = 10 << 30);

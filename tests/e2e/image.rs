@@ -1,14 +1,13 @@
 //! The image that `CSI_PROVISIONER_IMAGE` names, run as a pod would run it. `hack/image.sh --test` builds one for this.
 
 use std::fs;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use testkit::kind::{CLAIM, SERVICE_ACCOUNT};
 use testkit::{Json, Sidecar, Value, World, json, wait};
 
-use crate::tools::output_of;
+use crate::tools::{file_in, output_of};
 use crate::world;
 
 const ACCOUNT: &str = "var/run/secrets/kubernetes.io/serviceaccount";
@@ -70,15 +69,10 @@ fn start_pod(world: &World, root: &Path, entrypoint: &str) -> Sidecar {
 
 #[test]
 fn the_image_provisions_with_in_cluster_configuration_alone() {
-    let Some(image) = std::env::var_os("CSI_PROVISIONER_IMAGE") else {
-        // Unlike `eprintln!`, this gets past the capture of a passing test's output.
-        let notice =
-            "NOT RUN: the image test, since CSI_PROVISIONER_IMAGE is not set; see hack/image.sh --test";
-        return writeln!(std::io::stderr(), "{notice}").unwrap();
-    };
+    let Some(image) = file_in("CSI_PROVISIONER_IMAGE") else { return };
     let world = world();
     let root = world.folder.join("root");
-    let config = unpack(image.as_ref(), &root);
+    let config = unpack(&image, &root);
     assert_eq!([&config["Entrypoint"], &config["User"]], [&json!(["/csi-provisioner"]), &json!("0")]);
     let files: Vec<_> = fs::read_dir(&root).unwrap().map(|file| file.unwrap().file_name()).collect();
     assert_eq!(files, ["csi-provisioner"]);
