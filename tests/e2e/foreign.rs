@@ -9,7 +9,7 @@ use testkit::kind::{CAPACITY, CLAIM, CSI_NODE, LEASE, NODE, PV, SNAPSHOT, SNAPSH
 use testkit::{Json, Process, Sidecar, Value, World, holds_for, json, seconds, take_snapshot, wait};
 
 use crate::capacity::{only_object, with_capacity};
-use crate::tools::file_in;
+use crate::tools::file_named_by;
 use crate::{binary, world};
 
 fn handle(pv: &Value) -> &str {
@@ -19,7 +19,7 @@ fn handle(pv: &Value) -> &str {
 #[test]
 fn the_hostpath_driver_provisions_clones_restores_and_deletes() {
     const NODE_KEY: &str = "topology.hostpath.csi/node";
-    let Some(hostpath) = file_in("HOSTPATH_DRIVER") else { return };
+    let Some(hostpath) = file_named_by("HOSTPATH_DRIVER") else { return };
     let world = world();
     world.driver.stop();
     let (driver, socket, state) = (world.driver.name(), &world.driver.socket, world.folder.join("volumes"));
@@ -81,7 +81,7 @@ fn roll(world: &World, old: &Sidecar, new: &Sidecar) {
 
 #[test]
 fn a_swap_with_the_go_sidecar_and_back_keeps_one_leader_and_every_object() {
-    let Some(go) = file_in("GO_SIDECAR") else { return };
+    let Some(go) = file_named_by("GO_SIDECAR") else { return };
     let world = world();
     let node = world.node("1", "a");
     world.driver.configure(|settings| settings.zone_capacity = 10 << 30);

@@ -7,7 +7,7 @@ use std::process::Command;
 use testkit::kind::{CLAIM, SERVICE_ACCOUNT};
 use testkit::{Json, Sidecar, Value, World, json, wait};
 
-use crate::tools::{file_in, output_of};
+use crate::tools::{file_named_by, output_of};
 use crate::world;
 
 const ACCOUNT: &str = "var/run/secrets/kubernetes.io/serviceaccount";
@@ -69,7 +69,7 @@ fn start_pod(world: &World, root: &Path, entrypoint: &str) -> Sidecar {
 
 #[test]
 fn the_image_provisions_with_in_cluster_configuration_alone() {
-    let Some(image) = file_in("CSI_PROVISIONER_IMAGE") else { return };
+    let Some(image) = file_named_by("CSI_PROVISIONER_IMAGE") else { return };
     let world = world();
     let root = world.folder.join("root");
     let config = unpack(&image, &root);

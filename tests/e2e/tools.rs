@@ -13,7 +13,7 @@ pub fn output_of(command: &mut Command) -> String {
 }
 
 /// The file that `variable` names. If it is not set, the test is announced as not run.
-pub fn file_in(variable: &str) -> Option<PathBuf> {
+pub fn file_named_by(variable: &str) -> Option<PathBuf> {
     let path = std::env::var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from);
     match &path {
         Some(path) => assert!(path.is_file(), "{variable} is {}, which is not a file", path.display()),
