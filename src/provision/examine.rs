@@ -126,7 +126,7 @@ impl Attempt<'_> {
         }
         let name = config.naming.volume(&self.uid);
         // One at a time, since the list may end any moment and make the other requests needless.
-        let _turn = if feeds.volumes.is_listed() { None } else { Some(self.lookup.lock().await) };
+        let _turn = if feeds.volumes.is_listed() { None } else { Some(self.turns.lookup.lock().await) };
         let is_in_view = self.tenure.view.borrow().volumes.has_name(&name);
         if is_in_view || !feeds.volumes.is_listed() {
             self.require_no_volume(&name).await?;

@@ -73,11 +73,19 @@ struct Memory {
     unaccounted: Option<Rc<Intent>>,
 }
 
+/// What only one attempt may do at a time.
+#[derive(Default)]
+struct Turns {
+    /// Asking for one PV by name before all are listed.
+    lookup: Mutex<()>,
+    /// Writing this node's name on a claim.
+    bid: Mutex<()>,
+}
+
 struct Attempt<'a> {
     tenure: &'a Tenure,
     base: &'a Base,
-    /// Held while asking for one PV by name before all are listed.
-    lookup: &'a Mutex<()>,
+    turns: &'a Turns,
     uid: Rc<str>,
     /// As it was when the attempt began. `None` if it is gone, bound or not ours.
     claim: Option<Rc<Claim>>,
@@ -89,10 +97,10 @@ struct Attempt<'a> {
 
 /// Returns once the queue is closed and the running attempts have ended.
 pub async fn serve(tenure: &Tenure) {
-    let (memories, lookup) = (RefCell::new(BTreeMap::<Rc<str>, Memory>::new()), Mutex::new(()));
+    let (memories, turns) = (RefCell::new(BTreeMap::<Rc<str>, Memory>::new()), Turns::default());
     let attempt = async |uid: Rc<str>| {
         let memory = memories.borrow_mut().remove(&uid).unwrap_or_default();
-        let mut attempt = Attempt::new(tenure, &lookup, uid, memory);
+        let mut attempt = Attempt::new(tenure, &turns, uid, memory);
         let next = attempt.run().await;
         if next != Next::Done {
             memories.borrow_mut().insert(attempt.uid, attempt.memory);
@@ -103,9 +111,9 @@ pub async fn serve(tenure: &Tenure) {
 }
 
 impl<'a> Attempt<'a> {
-    fn new(tenure: &'a Tenure, lookup: &'a Mutex<()>, uid: Rc<str>, memory: Memory) -> Self {
+    fn new(tenure: &'a Tenure, turns: &'a Turns, uid: Rc<str>, memory: Memory) -> Self {
         let claim = tenure.view.borrow().claims.wanted(&uid).map(|row| row.claim.clone());
-        Self { tenure, base: &tenure.base, lookup, uid, claim, intent: None, began: Instant::now(), memory }
+        Self { tenure, base: &tenure.base, turns, uid, claim, intent: None, began: Instant::now(), memory }
     }
 
     async fn run(&mut self) -> Next {

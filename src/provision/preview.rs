@@ -2,10 +2,8 @@
 
 use std::rc::Rc;
 
-use tokio::sync::Mutex;
-
 use super::examine::Plan;
-use super::{Attempt, Hold, Memory};
+use super::{Attempt, Hold, Memory, Turns};
 use crate::plan::intent::{Intent, Parameters};
 use crate::plan::ownership::assigned_node;
 use crate::tenure::Tenure;
@@ -21,8 +19,8 @@ pub enum Preview {
 }
 
 pub async fn preview(tenure: &Tenure, uid: Rc<str>) -> Preview {
-    let lookup = Mutex::new(());
-    Attempt::new(tenure, &lookup, uid, Memory::default()).preview().await.unwrap_or_else(|hold| {
+    let turns = Turns::default();
+    Attempt::new(tenure, &turns, uid, Memory::default()).preview().await.unwrap_or_else(|hold| {
         match (hold.warning, hold.waiting) {
             (Some(warning), _) => Preview::Waits(warning),
             (None, Waiting::Binding | Waiting::Elsewhere) => Preview::Nothing,

@@ -51,10 +51,18 @@ impl Attempt<'_> {
         if !remaining.is_zero() {
             return Hold::quiet(Waiting::Race, Next::After(remaining));
         }
+        let unfitness = self.unfitness(node, claim, class).await;
+        // Bids that queued for the rate limit would be stale when sent, and would delay the claims already won.
+        let turn = self.turns.bid.try_lock();
+        if unfitness.is_none() && turn.is_err() {
+            let wait = wait_before(0, node, fastrand::f64()).max(SHORTEST_REPEAT);
+            self.memory.race.due = Some(Instant::now() + wait);
+            return Hold::quiet(Waiting::Race, Next::After(wait));
+        }
         let round = self.memory.race.round;
         self.memory.race = Race { round: round.saturating_add(1), due: None };
 
-        let warning = match self.unfitness(node, claim, class).await {
+        let warning = match unfitness {
             Some(cause) => (round % ROUNDS_PER_EVENT == 1)
                 .then(|| format!("node {} cannot take the claim: {cause}", node.name)),
             None => self.take(node).await,

@@ -84,3 +84,27 @@ fn each_node_recovers_from_a_journal_of_its_own() {
     wait("the disk to be deleted", || node.driver.disk_count() == 0);
     assert!(other.driver.creates().is_empty() && other.driver.deletes().is_empty());
 }
+
+#[test]
+fn a_burst_of_claims_is_bid_for_one_at_a_time() {
+    let world = world();
+    world.class().create();
+    (0..10).for_each(|index| drop(world.claim(&format!("data-{index}")).create()));
+    let flags = [
+        "--node-deployment",
+        "--node-deployment-base-delay=100ms",
+        "--kube-api-qps=20",
+        "--kube-api-burst=1",
+    ];
+    world.sidecar().args(&flags).env("NODE_NAME", "one").start();
+
+    let bids = wait("every claim to be taken", || {
+        let mut requests = world.api_requests();
+        requests.retain(|each| {
+            each["objectRef"]["resource"] == CLAIM.plural && each["objectRef"]["name"].is_string()
+        });
+        (requests.iter().filter(|each| each["verb"] == "update").count() >= 10).then_some(requests)
+    });
+    let reads_before_any_write = bids.iter().take_while(|each| each["verb"] == "get").count();
+    assert!(reads_before_any_write < 5, "{reads_before_any_write} bids were under way at once");
+}

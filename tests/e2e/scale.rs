@@ -71,7 +71,7 @@ fn capacity_stays_current_on_2000_nodes() {
 }
 
 #[test]
-#[ignore = "runs 50 sidecars at once"]
+#[ignore = "runs 50 sidecars at once, which fills a small machine for minutes"]
 fn each_of_500_claims_gets_one_volume_from_50_nodes() {
     const CLAIMS: usize = 500;
     let world = world();
@@ -100,6 +100,7 @@ fn each_of_500_claims_gets_one_volume_from_50_nodes() {
         let handle = pv["spec"]["csi"]["volumeHandle"].text();
         assert!(instances[&node].0.disks().iter().any(|disk| disk.id == handle), "{name} is not on {node}");
     }
+    assert_eq!(drivers().map(Driver::disks_made).sum::<u64>(), CLAIMS as u64);
     let shares = BTreeSet::from_iter(drivers().map(Driver::disk_count));
     let conflicts = |(_, sidecar): &(Driver, Sidecar)| {
         sidecar.metric("csi_provisioner_api_requests_total", &[("code", "409")])
@@ -112,5 +113,4 @@ fn each_of_500_claims_gets_one_volume_from_50_nodes() {
 
     timed("their deletion", || names.iter().for_each(|name| world.delete(CLAIM, name)), |()| disks() == 0);
     world.nothing_left();
-    assert_eq!(drivers().map(Driver::disks_made).sum::<u64>(), CLAIMS as u64);
 }
