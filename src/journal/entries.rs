@@ -216,16 +216,23 @@ impl Entries {
         }
         ended.iter().for_each(|ticket| self.remove(ticket));
         records.into_iter().for_each(|record| self.merge_record(page, record, doubt_strangers));
+        if sight != Sight::Written {
+            present.iter().for_each(|ticket| self.withdraw_rivals_of(ticket));
+        }
+    }
+
+    /// A request that is stored wins over one for the same claim that has gone nowhere yet.
+    fn withdraw_rivals_of(&mut self, ticket: &Ticket) {
+        if self.get(ticket).is_some_and(Entry::is_open) {
+            let rivals = self.of_claim(&ticket.0).filter(|entry| !entry.sent && entry.stored.is_none());
+            let rivals: Vec<Ticket> = rivals.map(|entry| Ticket::of(&entry.record)).collect();
+            rivals.iter().for_each(|rival| self.close(rival, Closing::NothingMade, Instant::now()));
+        }
     }
 
     fn merge_record(&mut self, page: usize, record: Record, doubt_stranger: bool) {
         let (ticket, stored) = (Ticket::of(&record), record.marks.clone());
         if !self.map.contains_key(&ticket) {
-            // The request that was first to be stored wins over one that has gone nowhere yet.
-            let unsent =
-                self.of_claim(&record.intent.claim_uid).filter(|entry| !entry.sent && entry.stored.is_none());
-            let beaten: Vec<Ticket> = unsent.map(|entry| Ticket::of(&entry.record)).collect();
-            beaten.iter().for_each(|ticket| self.close(ticket, Closing::NothingMade, Instant::now()));
             self.notices.push(Notice::Adopted(record.intent.clone()));
         }
         let entry = self.map.entry(ticket).or_insert_with(|| {

@@ -25,6 +25,7 @@ const HOSTS: [&str; 2] = ["one", "two"];
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
     Crash,
+    LongDowntime,
     Terminate,
     SecondSidecar,
     JournalLessSidecar,
@@ -32,12 +33,14 @@ enum Fault {
     ApiOutage,
     DriverRestart,
     StaleWatch,
+    SecondThoughts,
     CutWatches,
     LostRight,
 }
 
-const FAULTS: [(u32, Fault); 10] = [
+const FAULTS: [(u32, Fault); 12] = [
     (10, Fault::Crash),
+    (2, Fault::LongDowntime),
     (2, Fault::Terminate),
     (3, Fault::SecondSidecar),
     (2, Fault::JournalLessSidecar),
@@ -45,6 +48,7 @@ const FAULTS: [(u32, Fault); 10] = [
     (2, Fault::ApiOutage),
     (2, Fault::DriverRestart),
     (4, Fault::StaleWatch),
+    (1, Fault::SecondThoughts),
     (2, Fault::CutWatches),
     (2, Fault::LostRight),
 ];
@@ -119,6 +123,12 @@ pub async fn play(without_journal: bool) -> Result<(), Violation> {
     script.make_peace().await
 }
 
+async fn keep_after_a_while(world: &World) {
+    sleep(seconds(30..80)).await;
+    users::keep_everything(world);
+    sleep(some_time(20.0)).await;
+}
+
 impl Script {
     async fn kill(&mut self, slot: usize) {
         if let Some(process) = self.sidecars[slot].take() {
@@ -143,6 +153,12 @@ impl Script {
         let (world, now) = (self.world.clone(), Instant::now());
         match fault {
             Fault::Crash => self.crash_at_work(),
+            Fault::LongDowntime => {
+                self.crash_all().await;
+                keep_after_a_while(&world).await;
+                self.start(0).await;
+            }
+            Fault::SecondThoughts => _ = users::have_second_thoughts(&world).await,
             Fault::Terminate => self.any_sidecar().into_iter().for_each(Process::terminate),
             Fault::SecondSidecar => self.overlap().await,
             Fault::JournalLessSidecar => self.roll_back_and_forth().await,
@@ -180,6 +196,13 @@ impl Script {
         }
     }
 
+    async fn crash_all(&mut self) {
+        self.crash_at_work();
+        sleep(some_time(5.0)).await;
+        self.kill(0).await;
+        self.kill(1).await;
+    }
+
     /// Without an election both work. With one, deleting the Lease makes both lead for a while.
     async fn overlap(&mut self) {
         let idle = self.sidecars.iter().position(|process| process.as_ref().is_none_or(Process::has_ended));
@@ -203,10 +226,7 @@ impl Script {
 
     /// A sidecar that keeps no journal works for a while, as the Go sidecar would after a rollback.
     async fn roll_back_and_forth(&mut self) {
-        self.crash_at_work();
-        sleep(some_time(5.0)).await;
-        self.kill(0).await;
-        self.kill(1).await;
+        self.crash_all().await;
         self.world.audit.had_blind_spell.set(true);
         let stranger = Process::start(
             &self.world,
@@ -214,9 +234,7 @@ impl Script {
             "go",
             true,
         );
-        sleep(seconds(30..100)).await;
-        users::keep_everything(&self.world);
-        sleep(some_time(20.0)).await;
+        keep_after_a_while(&self.world).await;
         stranger.kill().await;
         // Assumed: without an election, the way back takes longer than a page may go untended.
         if self.config.election.is_none() {
@@ -236,6 +254,7 @@ impl Script {
         let backups: Vec<_> = world.store.history.borrow().iter().filter_map(backup).collect();
         let Some((key, mut lease)) = fastrand::choice(backups) else { return };
         if fastrand::bool() {
+            keep_after_a_while(&world).await;
             self.start(0).await;
         }
         stored_intents(&world).iter().for_each(|record| world.audit.uncover(&record.intent.volume));

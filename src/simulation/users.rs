@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use tokio::time::{Instant, sleep};
+
 use super::api::LONGEST_DELAY;
 use super::objects::{self, CLASSES, NAMESPACE, SECRET, handle};
-use super::world::{World, chance, now};
+use super::world::{World, chance, now, seconds};
 use crate::model::{Attachment, Claim, Key, Kind, Node, Snapshot, Volume, names};
 
 /// Assumed: nobody binds, fills, retains and removes a PV while the request that saves it is still on its way.
@@ -73,6 +75,19 @@ fn retain(world: &World) -> Option<()> {
     let volumes = world.store.all::<Volume>();
     let released = volumes.iter().find(|volume| volume.is_released() && volume.has_delete_policy());
     set_retain(world, released.or_else(|| fastrand::choice(&volumes))?.clone())
+}
+
+/// A claim is deleted, and while its volume waits to be detached it is retained after all, unseen by any watch.
+pub async fn have_second_thoughts(world: &World) -> Option<()> {
+    let volume = fastrand::choice(world.store.all::<Volume>())?;
+    let (key, claim) = (volume.metadata.key(), volume.spec.claim_ref?);
+    world.store.put(objects::attachment(&key.name));
+    world.store.delete(Kind::Claim, &Key::new(claim.namespace, claim.name));
+    sleep(seconds(10..20)).await;
+    world.weather.borrow_mut().stalls.insert(Kind::Volume, Instant::now() + seconds(1..30));
+    set_retain(world, world.store.get(&key)?);
+    world.store.delete(Kind::Attachment, &key);
+    Some(())
 }
 
 fn may_be_removed(volume: &Volume) -> bool {
