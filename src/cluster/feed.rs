@@ -105,7 +105,7 @@ impl Feed {
         scope: &Scope,
         apply: &mut dyn FnMut(Update<R>),
     ) {
-        let mut version = None;
+        let (mut version, mut last_fault) = (None, None);
         loop {
             let result = match &mut version {
                 None => self.list(api, scope, apply).await.map(|listed| version = Some(listed)),
@@ -115,12 +115,15 @@ impl Feed {
             if !matches!(error.fault, Fault::Unavailable | Fault::Forbidden) {
                 version = None;
             }
+            // After an outage this means that the server is back, so the list need not wait.
+            let is_back =
+                last_fault.replace(error.fault) != Some(Fault::Expired) && error.fault == Fault::Expired;
             let earlier = self.failures.replace(self.failures.get().saturating_add(1));
             if earlier + 1 >= FAILURES_WORTH_TELLING || error.fault == Fault::Forbidden {
                 self.set_trouble(Some(error), apply);
             }
             self.changed.raise();
-            sleep(backoff(self.delays, earlier)).await;
+            sleep(backoff(self.delays, if is_back { 0 } else { earlier })).await;
         }
     }
 

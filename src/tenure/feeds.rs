@@ -20,7 +20,7 @@ pub struct Feeds {
 impl Feeds {
     pub fn new(config: &Config) -> Self {
         // With an instance on every node, a recovering API server must not be rushed.
-        let longest_delay = Duration::from_secs(if config.node.is_some() { 30 } else { 5 });
+        let longest_delay = Duration::from_secs(if config.node.is_some() { 30 } else { 3 });
         Self {
             claims: Feed::new(Kind::Claim, longest_delay),
             volumes: Feed::new(Kind::Volume, longest_delay),
