@@ -6,7 +6,6 @@ use std::rc::Rc;
 use tokio::time::Instant;
 
 use super::page::{Marks, Record, Segments};
-use crate::plan::guard::MOMENT;
 use crate::plan::intent::Intent;
 
 const LONGEST_PARKING_NOTE: usize = 200;
@@ -47,8 +46,6 @@ pub struct Entry {
     pub stored: Option<Marks>,
     /// Its request has left this process.
     pub sent: bool,
-    /// When a fresh read showed its claim unbound.
-    confirmed: Option<Instant>,
     /// Another pod, which no election holds back, has written while it was open.
     pub contested: bool,
     /// No page has room for it.
@@ -65,7 +62,7 @@ impl Entry {
             page: None,
             stored: None,
             sent: false,
-            confirmed: None,
+
             contested: false,
             homeless: false,
             closing: None,
@@ -127,7 +124,7 @@ impl Entries {
         std::mem::take(&mut self.notices)
     }
 
-    pub fn open(&mut self, intent: Rc<Intent>, id: u32, now: i64, confirmed: Option<Instant>) -> Ticket {
+    pub fn open(&mut self, intent: Rc<Intent>, id: u32, now: i64) -> Ticket {
         let segments = intent.placement.as_ref().map(|placement| {
             let mut known = self.iter().filter_map(|entry| entry.record.segments.as_ref()).take(256);
             let same = known.find(|segments| segments.terms == placement.requisite).cloned();
@@ -135,7 +132,7 @@ impl Entries {
         });
         let record = Record { id, opened: now, intent, marks: Marks::default(), segments };
         let ticket = Ticket::of(&record);
-        self.map.insert(ticket.clone(), Entry { confirmed, ..Entry::new(record) });
+        self.map.insert(ticket.clone(), Entry::new(record));
         ticket
     }
 
@@ -177,7 +174,7 @@ impl Entries {
     }
 
     /// Another writer has been at work, and knew nothing of the intents that we have not stored. It may have served
-    /// their claims long ago.
+    /// their claims, or be about to.
     pub fn note_company(&mut self, is_elected: bool, now: Instant) {
         let mut withdrawn = Vec::new();
         for (ticket, entry) in self.map.iter_mut().filter(|(_, entry)| entry.is_open()) {
@@ -185,7 +182,7 @@ impl Entries {
             match (&entry.stored, entry.sent) {
                 (Some(_), _) => {}
                 (None, true) => entry.record.marks.suspect = true,
-                (None, false) if entry.confirmed.is_some_and(|read| now - read < MOMENT) => {}
+
                 (None, false) => withdrawn.push(ticket.clone()),
             }
         }
@@ -216,18 +213,6 @@ impl Entries {
         }
         ended.iter().for_each(|ticket| self.remove(ticket));
         records.into_iter().for_each(|record| self.merge_record(page, record, doubt_strangers));
-        if sight != Sight::Written {
-            present.iter().for_each(|ticket| self.withdraw_rivals_of(ticket));
-        }
-    }
-
-    /// A request that is stored wins over one for the same claim that has gone nowhere yet.
-    fn withdraw_rivals_of(&mut self, ticket: &Ticket) {
-        if self.get(ticket).is_some_and(Entry::is_open) {
-            let rivals = self.of_claim(&ticket.0).filter(|entry| !entry.sent && entry.stored.is_none());
-            let rivals: Vec<Ticket> = rivals.map(|entry| Ticket::of(&entry.record)).collect();
-            rivals.iter().for_each(|rival| self.close(rival, Closing::NothingMade, Instant::now()));
-        }
     }
 
     fn merge_record(&mut self, page: usize, record: Record, doubt_stranger: bool) {

@@ -118,7 +118,11 @@ impl Journal {
 
     /// Whether some other process may have served claims within `span`, unseen by watches that lag.
     pub fn may_have_had_company(&self, span: Duration) -> bool {
-        self.is_out_of_use() || self.company.get().is_some_and(|noticed| noticed.elapsed() < span)
+        self.is_out_of_use() || self.noticed_company_within(span)
+    }
+
+    pub fn noticed_company_within(&self, span: Duration) -> bool {
+        self.company.get().is_some_and(|noticed| noticed.elapsed() <= span)
     }
 
     pub async fn notices(&self) -> Vec<Notice> {
@@ -127,9 +131,9 @@ impl Journal {
         self.progress.until_some(take).await
     }
 
-    /// `confirmed` is when a fresh read showed the claim unbound. Without that, the view vouches for it.
-    pub fn open(&self, intent: Rc<Intent>, confirmed: Option<Instant>) -> Ticket {
-        self.change(|entries| entries.open(intent, fastrand::u32(..), (self.clock)().as_second(), confirmed))
+    /// If another writer gets in before it is stored, it is withdrawn.
+    pub fn open(&self, intent: Rc<Intent>) -> Ticket {
+        self.change(|entries| entries.open(intent, fastrand::u32(..), (self.clock)().as_second()))
     }
 
     /// Waits until the intent and its marks are stored, or it is clear that they will not be.

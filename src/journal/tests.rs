@@ -162,7 +162,7 @@ fn a_thousand_intents_with_5000_segments_fit_and_are_found_without_the_first_pag
     let mut ledger = loaded(&mut pages);
     for number in 0..1000 {
         let placement = Some(Placement { requisite: requisite.clone(), first: number });
-        ledger.entries.open(Rc::new(Intent { placement, ..plain_intent(&number.to_string()) }), 0, 0, None);
+        ledger.entries.open(Rc::new(Intent { placement, ..plain_intent(&number.to_string()) }), 0, 0);
     }
     settle(&mut ledger, &mut pages);
     for lease in pages.iter().flatten() {
@@ -181,7 +181,7 @@ fn a_thousand_intents_with_5000_segments_fit_and_are_found_without_the_first_pag
 fn an_intent_that_another_has_taken_up_is_not_closed_as_having_made_nothing() {
     let mut pages = Vec::new();
     let mut author = loaded(&mut pages);
-    let ticket = author.entries.open(Rc::new(plain_intent("1")), 0, 0, None);
+    let ticket = author.entries.open(Rc::new(plain_intent("1")), 0, 0);
     settle(&mut author, &mut pages);
     loaded(&mut pages);
 

@@ -25,13 +25,15 @@ impl Attempt<'_> {
         &mut self,
         Prepared { intent, parameters, secret, .. }: Prepared,
     ) -> Result<Stage, Hold> {
-        let has_doubt = self.tenure.doubts_its_view() && Safeguard::StaleClaims.is_on();
-        if has_doubt {
+        let (journal, began) = (&self.tenure.journal, Instant::now());
+        if self.tenure.doubts_its_view() && Safeguard::StaleClaims.is_on() {
             self.require_no_volume(&intent.volume).await?;
             let is_unchanged = |claim: &Claim| claim.selected_node() == intent.node.as_deref();
             self.read_unbound_claim(&intent).await?.filter(is_unchanged).ok_or(OVERTAKEN)?;
+            if journal.noticed_company_within(began.elapsed()) {
+                return Err(OVERTAKEN.then(Next::SOON));
+            }
         }
-        let journal = &self.tenure.journal;
         if journal.open_for(&self.uid).is_some()
             || self.tenure.view.borrow().claims.wanted(&self.uid).is_none()
         {
@@ -46,9 +48,9 @@ impl Attempt<'_> {
                 intent.volume
             )));
         }
-        let (intent, now) = (Rc::new(intent), Instant::now());
-        let ticket = journal.open(intent.clone(), has_doubt.then_some(now));
-        Ok(Stage::Record(Pin::new(ticket, intent, parameters, secret, Origin::Own(now))))
+        let intent = Rc::new(intent);
+        let ticket = journal.open(intent.clone());
+        Ok(Stage::Record(Pin::new(ticket, intent, parameters, secret, Origin::Own(began))))
     }
 
     pub(super) async fn record(&self, pin: &Rc<Pin>) -> Result<Stage, Hold> {

@@ -94,11 +94,20 @@ impl Audit {
     }
 
     /// Says whether an earlier call is unanswered.
-    pub fn note_request(&self, request: &csi::CreateVolumeRequest, is_unjournaled: bool) -> bool {
+    pub fn note_request(
+        &self,
+        world: &World,
+        request: &csi::CreateVolumeRequest,
+        is_unjournaled: bool,
+    ) -> bool {
         if is_unjournaled {
             self.uncover(&request.name);
         }
         if self.had_overlap.get() && self.answered.borrow().contains(request) {
+            // Assumed: a sidecar is not killed in the very call that it sends as the other one closes the intent.
+            if !stored_intents(world).iter().any(|record| record.intent.volume == request.name) {
+                self.uncover(&request.name);
+            }
             return false;
         }
         let earlier = self.unanswered.borrow_mut().insert(request.name.clone(), request.clone());

@@ -187,7 +187,7 @@ impl Session for Connection {
     ) -> Result<Option<csi::Volume>, CallError> {
         let audit = &self.socket.world.audit;
         self.socket.fuse.burn().await;
-        let was_open = audit.note_request(&request, (self.socket.is_unjournaled)());
+        let was_open = audit.note_request(&self.socket.world, &request, (self.socket.is_unjournaled)());
         let outcome = self.create(&request);
         trace!(request.name, outcome = ?outcome.as_ref().map(|volume| &volume.volume_id), "CreateVolume");
         let outcome = self.deliver(outcome).await;

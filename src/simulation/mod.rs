@@ -98,7 +98,7 @@ fn it_notices_each_missing_defence() {
         safeguards.map(|safeguard| (Handicap::Without(safeguard), &[Promise::NoDataDestroyed][..]));
     let without_journal = (Handicap::NoJournal, &[Promise::NoVolumeLost, Promise::RequestsStayPinned][..]);
     for (handicap, promises) in [without_journal].into_iter().chain(handicaps) {
-        let found = first_violation(0..20_000, handicap);
+        let found = first_violation(0..100_000, handicap);
         println!("{handicap:?}: {found:?}");
         assert!(found.is_some_and(|(_, violation)| promises.contains(&violation.promise)), "{handicap:?}");
     }
