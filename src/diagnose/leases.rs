@@ -17,6 +17,8 @@ use crate::model::{Key, Lease};
 pub struct Traces {
     pub owner: Owner,
     pub namespace: String,
+    /// The Lease is judged at this time, however long later reads take.
+    read_at: Timestamp,
     pub election: Option<Lease>,
     pub status: Option<Status>,
     /// The pod named like the last holder, once it has been looked for.
@@ -45,13 +47,13 @@ fn expiry(lease: &Lease) -> i64 {
 
 impl Traces {
     /// Those of the node's own sidecar if the driver has one on each node.
-    pub fn find(leases: &[Lease], driver: &str, node: Option<&str>) -> Self {
+    pub fn find(leases: &[Lease], read_at: Timestamp, driver: &str, node: Option<&str>) -> Self {
         let owners = [node, None].map(|node| Owner { driver: driver.into(), node: node.map(Into::into) });
-        let [of_node, central] = owners.map(|owner| Self::of(leases, owner));
+        let [of_node, central] = owners.map(|owner| Self::of(leases, read_at, owner));
         if of_node.exist() { of_node } else { central }
     }
 
-    pub fn of(leases: &[Lease], owner: Owner) -> Self {
+    pub fn of(leases: &[Lease], read_at: Timestamp, owner: Owner) -> Self {
         let named =
             |name: String| leases.iter().filter(move |each| each.metadata.name.as_ref() == Some(&name));
         // An earlier install may have left its Leases in another namespace.
@@ -63,6 +65,7 @@ impl Traces {
         Self {
             owner,
             namespace,
+            read_at,
             election: election.cloned(),
             status: published.and_then(Status::read),
             pod: None,
@@ -76,10 +79,19 @@ impl Traces {
     /// The status, unless another sidecar has led since it was published.
     fn current_status(&self) -> Option<&Status> {
         let leader = self.election.as_ref().map(holder).filter(|name| !name.is_empty());
-        let is_current = |status: &&Status| {
-            leader.zip(status.election.as_ref()).is_none_or(|(leader, (_, author))| leader == author)
-        };
-        self.status.as_ref().filter(is_current)
+        self.status.as_ref().filter(|status| match &status.election {
+            Some((_, author)) => leader.is_none_or(|leader| leader == author),
+            None => self.term() != Some(Term::Running),
+        })
+    }
+
+    fn term(&self) -> Option<Term> {
+        let lease = self.election.as_ref()?;
+        Some(match holder(lease) {
+            "" => Term::Released,
+            _ if expiry(lease) < self.read_at.as_second() => Term::Expired,
+            _ => Term::Running,
+        })
     }
 
     /// The host name of the sidecar that worked last.
@@ -123,14 +135,9 @@ impl Traces {
     }
 
     /// `None` if there is no election Lease, or if the sidecar has said that it does not use it.
-    pub fn leader(&self, now: Timestamp) -> Option<Finding> {
-        let lease = self.election.as_ref()?;
-        let (now, who) = (now.as_second(), holder(lease));
-        let term = match who {
-            "" => Term::Released,
-            _ if expiry(lease) < now => Term::Expired,
-            _ => Term::Running,
-        };
+    pub fn leader(&self) -> Option<Finding> {
+        let (lease, term) = self.election.as_ref().zip(self.term())?;
+        let (now, who) = (self.read_at.as_second(), holder(lease));
         let name = format!("the Lease {}/{}", self.namespace, self.owner.election());
         let since = age(now - renewed(lease));
         if term == Term::Running {
@@ -206,8 +213,8 @@ impl Traces {
     }
 
     /// The leader and its health. A sidecar that gave the Lease up may have said why, and then that comes first.
-    pub fn findings(&self, now: Timestamp) -> Vec<Finding> {
-        let leader = self.leader(now).unwrap_or_else(|| {
+    pub fn findings(&self) -> Vec<Finding> {
+        let leader = self.leader().unwrap_or_else(|| {
             let why = match self.status {
                 Some(_) => "the sidecar runs without --leader-election, so no Lease shows that it is alive",
                 None => "no election Lease: the sidecar never ran, may not write Leases, or needs none",
@@ -236,4 +243,39 @@ fn state_of(pod: &Pod) -> String {
         None => status.phase.unwrap_or_else(|| "Unknown".into()),
     };
     if causes.is_empty() { phase } else { format!("{phase} ({})", causes.join(", ")) }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// The reasons at second 100, for a Lease of 15 s and a status with a fault.
+    fn reasons(holder: &str, renewed: i64, author: Option<&str>) -> Vec<&'static str> {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let spec = json!({"holderIdentity": holder, "leaseDurationSeconds": 15, "renewTime": at(renewed).to_string()});
+        let election = author.map(|author| (String::new(), author.to_owned()));
+        let traces = Traces {
+            read_at: at(100),
+            election: serde_json::from_value(json!({"metadata": {}, "spec": spec})).unwrap(),
+            status: Some(Status { election, faults: vec!["driver: gone".into()], ..Status::default() }),
+            ..Traces::default()
+        };
+        traces.findings().iter().map(|finding| finding.reason).collect()
+    }
+
+    #[test]
+    fn a_status_counts_only_until_another_sidecar_leads() {
+        assert_eq!(reasons("ours", 85, Some("ours")), ["LeaseHeld", "DriverUnavailable"]);
+        assert_eq!(reasons("ours", 84, Some("ours")), ["LeaseExpired", "DriverUnavailable"]);
+        assert_eq!(reasons("", 99, Some("ours")), ["DriverUnavailable", "LeaseReleased"]);
+        assert_eq!(reasons("go", 99, Some("ours")), ["LeaseHeld", "NoStatus"]);
+        assert_eq!(reasons("go", 99, None), ["LeaseHeld", "NoStatus"]);
+    }
+
+    #[test]
+    fn an_old_lease_is_no_fault_of_a_sidecar_without_election() {
+        assert_eq!(reasons("go", 1, None), ["NoLease", "DriverUnavailable"]);
+    }
 }

@@ -35,7 +35,12 @@ pub fn driver(config: &Config, handshake: Option<&Result<Profile, String>>) -> F
         Some(Err(cause)) => {
             let advice = "read the log of the driver's container, and check that both containers mount the \
                           socket's folder and that --csi-address names the driver's socket.";
-            return Finding::fail("driver", "DriverUnavailable", cause).fix(Who::Administrator, advice, None);
+            let command = format!("kubectl get pods -n {} -o wide", quoted(&config.lease_namespace));
+            return Finding::fail("driver", "DriverUnavailable", cause).fix(
+                Who::Administrator,
+                advice,
+                command,
+            );
         }
     };
     if let Err(lack) = profile.check_provisions() {
@@ -59,11 +64,17 @@ pub fn driver(config: &Config, handshake: Option<&Result<Profile, String>>) -> F
 }
 
 /// The one driver that has worked from this host, else that the pod mentions, else that has Leases here.
-pub fn guess_driver(known: BTreeSet<&str>, leases: &[Lease], host: &str, pod_text: &str) -> Option<String> {
+pub fn guess_driver(
+    known: BTreeSet<&str>,
+    leases: &[Lease],
+    now: Timestamp,
+    host: &str,
+    pod_text: &str,
+) -> Option<String> {
     let statuses: Vec<Status> = leases.iter().filter_map(Status::read).collect();
     let mut names = known;
     names.extend(statuses.iter().map(|status| status.owner.driver.as_str()));
-    let traces = |name: &str| Traces::find(leases, name, None);
+    let traces = |name: &str| Traces::find(leases, now, name, None);
     let clues: [&dyn Fn(&str) -> bool; 3] = [
         &|name| {
             statuses.iter().any(|each| each.owner.driver == name && each.host.starts_with(host))
@@ -78,10 +89,10 @@ pub fn guess_driver(known: BTreeSet<&str>, leases: &[Lease], host: &str, pod_tex
     })
 }
 
-pub fn lease(config: &Config, traces: &Traces, now: Timestamp) -> Vec<Finding> {
+pub fn lease(config: &Config, traces: &Traces) -> Vec<Finding> {
     let name = format!("{}/{}", config.lease_namespace, traces.owner.election());
-    let without_leader = match (&config.election, traces.leader(now)) {
-        (Some(_), Some(_)) => return traces.findings(now),
+    let without_leader = match (&config.election, traces.leader()) {
+        (Some(_), Some(_)) => return traces.findings(),
         (Some(_), None) => {
             Finding::warn("lease", "NoLease", format!("no sidecar holds the Lease {name} yet"))
         }

@@ -75,7 +75,9 @@ impl Patient {
         }
         let otherwise = all_clear(&evidence);
         let mut report = Report::of(evidence, otherwise);
-        if let Some(workload) = &self.workload {
+        let is_swapped =
+            report.evidence.iter().any(|each| each.check == "sidecar" && each.status != Status::Skip);
+        if let Some(workload) = self.workload.as_ref().filter(|_| !is_swapped) {
             changes::add_to(&mut report, &self.config, workload, owner.as_ref());
         }
         report
@@ -125,7 +127,7 @@ impl Patient {
         let mut names = survey.drivers.names();
         names.extend(survey.classes.iter().flatten().map(|class| class.provisioner.as_str()));
         let leases = survey.leases.as_deref().unwrap_or_default();
-        self.driver.clone().or_else(|| checks::guess_driver(names, leases, &host, text))
+        self.driver.clone().or_else(|| checks::guess_driver(names, leases, survey.now, &host, text))
     }
 
     async fn check_cluster(
@@ -140,7 +142,7 @@ impl Patient {
         let message = format!("Kubernetes {version} at {}; the sidecar is {who}", reader.client.server());
         let mut evidence = vec![Finding::ok("api", "ApiReachable", message)];
 
-        let wanted = rights::wanted(config, owner, profile, classes.as_deref().unwrap_or_default());
+        let wanted = rights::wanted(config, owner, profile, &drivers, classes.as_deref().unwrap_or_default());
         let lacks = match (&self.workload, &account) {
             (None, _) => rights::lacking(reader, wanted, None).await,
             (Some(_), Ok(account)) => rights::lacking(reader, wanted, Some(account)).await,
@@ -170,8 +172,11 @@ impl Patient {
                 evidence.extend(["lease", "journal"].map(skip));
             }
             Ok(leases) => {
-                let traces = Traces::of(&leases, owner.clone()).with_pod(reader).await;
-                evidence.extend(checks::lease(config, &traces, now));
+                let traces = Traces::of(&leases, now, owner.clone()).with_pod(reader).await;
+                // The sidecar's own word on its rights would say the same again.
+                let is_told = lacks.iter().any(|need| need.feature.is_none());
+                let is_news = |each: &Finding| !(is_told && each.message.contains("rights: may not"));
+                evidence.extend(checks::lease(config, &traces).into_iter().filter(is_news));
                 evidence.push(checks::journal(config, owner, &leases, rights::lost_journal(&lacks, owner)));
             }
             Err(error) => {

@@ -11,12 +11,13 @@ use crate::cluster::lease_names::Owner;
 use crate::cluster::needs::{Need, needs};
 use crate::cluster::{ApiResult, Backend, Fault, Right, resource_path};
 use crate::config::Config;
-use crate::diagnose::drivers::driver_for;
+use crate::diagnose::drivers::{Drivers, driver_for};
 use crate::diagnose::reader::Reader;
 use crate::diagnose::report::{Finding, Who};
 use crate::driver::Profile;
 use crate::model::{Class, Key, Kind, Meta};
 use crate::plan::secrets;
+use crate::plan::topology::Nodes;
 
 /// The cost of a right that is required or useless, depending on a driver that we could not ask.
 const PERHAPS_ALL: &str = "all provisioning, if the driver has topology or attaches volumes";
@@ -58,10 +59,12 @@ pub fn wanted(
     config: &Config,
     owner: Option<&Owner>,
     profile: Option<&Profile>,
+    drivers: &Drivers,
     classes: &[Class],
 ) -> Vec<Need> {
     let name = owner.map(|owner| owner.driver.clone()).unwrap_or_default();
-    let plainest = Profile { name: name.clone(), ..Profile::default() };
+    let topology = drivers.nodes_of(&name).is_ok_and(|nodes| nodes.usual_keys().is_some());
+    let plainest = Profile { name: name.clone(), topology, ..Profile::default() };
     let mut wanted = needs(config, profile.unwrap_or(&plainest));
     if profile.is_none() {
         let doubtful = needs(config, &Profile { topology: true, attaches: true, ..plainest });

@@ -30,7 +30,7 @@ pub fn judge(claim: &Claim, scene: &Scene) -> Report {
     if let Some(provisioner) = provisioner.filter(|_| !is_static) {
         evidence.push(class::provisioner(claim, provisioner, scene));
         match scene.sidecar_of(claim) {
-            Some(Ok(traces)) => evidence.extend(traces.findings(scene.now)),
+            Some(Ok(traces)) => evidence.extend(traces.findings()),
             Some(Err(error)) => evidence.push(Finding::unread("lease", "Leases", error)),
             None => {}
         }
@@ -47,10 +47,12 @@ pub fn judge(claim: &Claim, scene: &Scene) -> Report {
         evidence.extend(consumer::node(claim, driver, scene));
         evidence.extend(inputs.into_iter().flat_map(|inputs| inputs.findings(claim, driver)));
     }
+    if let Some(binding) = inputs.and_then(|inputs| progress::binding(claim, inputs, waited)) {
+        return Report::of(evidence, binding);
+    }
     evidence.extend(progress::intent(claim, scene));
     evidence.push(progress::last_error(claim, scene));
-    let binding = inputs.and_then(|inputs| progress::binding(claim, inputs, waited));
-    Report::of(evidence, binding.unwrap_or_else(|| progress::without_blocker(claim, scene)))
+    Report::of(evidence, progress::without_blocker(claim, scene))
 }
 
 /// The verdict on a claim that is not waiting for a volume.

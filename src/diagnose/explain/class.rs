@@ -91,7 +91,7 @@ pub fn provisioner(claim: &Claim, provisioner: &str, scene: &Scene) -> Finding {
     let has_lease = scene.sidecar_of(claim).is_some_and(|traces| traces.as_ref().is_ok_and(|it| it.exist()));
     let has_answered = scene.remarks_on(claim).any(|remark| remark.reason == "Provisioning");
     if served.contains(driver) || has_lease || has_answered {
-        return Finding::ok("driver", "ProvisionerKnown", format!("{driver} is installed"));
+        return Finding::ok("driver", "ProvisionerKnown", format!("the cluster knows the name {driver}"));
     }
     if let (Err(error), Err(_)) = (&scene.drivers.declared, &scene.drivers.registrations) {
         return Finding::unread("driver", &format!("CSIDrivers or CSINodes, to look for {driver}"), error);

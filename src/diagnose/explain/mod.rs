@@ -6,20 +6,18 @@ mod consumer;
 mod inputs;
 mod progress;
 mod scene;
+mod summary;
 mod volume;
 
-use std::collections::BTreeMap;
 use std::process::ExitCode;
 
 use clap::Parser;
-use serde_json::{Value, json};
 
 use self::scene::Scene;
 use super::Env;
 use super::options::{self, Common};
 use super::reader::Reader;
-use super::report::{Finding, Report, Verdict};
-use super::words::{count, some_of};
+use super::report::{Finding, Report};
 use crate::cli::Exit;
 use crate::cluster::Scope;
 use crate::model::{Claim, Key};
@@ -115,49 +113,7 @@ async fn pending_claims(reader: &Reader, namespace: Option<String>, common: &Com
         return Report { items: Some(Vec::new()), ..none.into() };
     }
     let scene = Scene::read(reader, scope.namespace.as_deref().unwrap_or_default(), &claims).await;
-    summary(claims.iter().map(|each| (each.metadata.key(), claim::judge(each, &scene))).collect(), common)
-}
-
-/// Claims that wait for one cause share a paragraph. The fix is the one that frees most of them.
-fn summary(reports: Vec<(Key, Report)>, common: &Common) -> Report {
-    let mut causes: BTreeMap<(&str, &str), (&Report, Vec<String>)> = BTreeMap::new();
-    for (key, report) in &reports {
-        causes
-            .entry((report.reason, &report.message))
-            .or_insert((report, Vec::new()))
-            .1
-            .push(key.to_string());
-    }
-    let order = [Verdict::Fault, Verdict::Unknown, Verdict::Fine];
-    let mut causes: Vec<_> = causes.into_values().collect();
-    causes.sort_by_key(|(report, claims)| {
-        (order.iter().position(|each| *each == report.verdict), usize::MAX - claims.len())
-    });
-    let [blocked, unclear, fine] =
-        order.map(|verdict| reports.iter().filter(|(_, report)| report.verdict == verdict).count());
-    let message = format!(
-        "{}: {blocked} blocked, {unclear} unclear, {fine} fine",
-        count(reports.len(), "pending claim")
-    );
-    let verdict = match (blocked, unclear) {
-        (1.., _) => Finding::fail("claims", "ClaimsBlocked", message),
-        (_, 1..) => Finding::unknown("claims", "ClaimsUnclear", message),
-        _ => Finding::ok("claims", "NoneBlocked", message),
-    };
-    let paragraph = |(report, claims): &(&Report, Vec<String>)| {
-        [format!("  {}: {}", report.reason, some_of(claims)), format!("      {}", report.message)]
-    };
-    let item = |(key, report): &(Key, Report)| -> Value {
-        let mut item = json!(common.aimed(report));
-        item["claim"] = json!(key);
-        item
-    };
-    Report {
-        items: Some(reports.iter().map(item).collect()),
-        listing: causes.iter().flat_map(paragraph).collect(),
-        fix: causes.first().and_then(|(report, _)| report.fix.clone()),
-        ..verdict.into()
-    }
+    summary::of(&Vec::from_iter(claims.iter().map(|each| (each, claim::judge(each, &scene)))), common)
 }
 
 #[cfg(test)]

@@ -54,8 +54,7 @@ impl Scene {
         let statuses =
             |all: &[Lease]| all.iter().filter_map(Status::read).map(|each| each.owner.driver).collect();
         let mut scene = Self {
-            // Leases are judged at the time when they were read, however long the other reads take.
-            now: leases.as_ref().map_or_else(|_| Timestamp::now(), |(_, at)| *at),
+            now: Timestamp::now(),
             publishers: leases.as_ref().map(|(all, _)| statuses(all)).map_err(Clone::clone),
             intents: leases.as_ref().map(|(all, _)| intents_in(all)).map_err(Clone::clone),
             sidecars: BTreeMap::new(),
@@ -69,7 +68,7 @@ impl Scene {
         let places: BTreeSet<_> = claims.iter().filter_map(|claim| scene.place_of(claim)).collect();
         let sidecars = stream::iter(places).map(async |(driver, node)| {
             let traces = match &leases {
-                Ok((all, _)) => Ok(Traces::find(all, &driver, node.as_deref()).with_pod(reader).await),
+                Ok((all, at)) => Ok(Traces::find(all, *at, &driver, node.as_deref()).with_pod(reader).await),
                 Err(error) => Err(error.clone()),
             };
             ((driver, node), traces)

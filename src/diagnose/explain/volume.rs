@@ -36,7 +36,7 @@ pub async fn explain(reader: &Reader, name: &str) -> Report {
     let (now, has_intent, sidecar) = match leases {
         Ok((leases, now)) => {
             let has_intent = intents_in(&leases).iter().any(|record| record.intent.volume == name);
-            (now, has_intent, Ok(Traces::find(&leases, driver_of(&volume), None).with_pod(reader).await))
+            (now, has_intent, Ok(Traces::find(&leases, now, driver_of(&volume), None).with_pod(reader).await))
         }
         Err(error) => (Timestamp::now(), false, Err(error)),
     };
@@ -68,7 +68,7 @@ fn judge(facts: &Facts) -> Report {
     evidence.push(attachment(facts));
     if awaits_driver || volume.metadata.has_finalizer(names::VOLUME_FINALIZER) {
         match &facts.sidecar {
-            Ok(traces) => evidence.extend(traces.findings(*now)),
+            Ok(traces) => evidence.extend(traces.findings()),
             Err(error) => evidence.push(Finding::unread("lease", "Leases", error)),
         }
         if facts.has_intent {

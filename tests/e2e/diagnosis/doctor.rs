@@ -1,6 +1,6 @@
 //! `doctor` on a sound set-up, and from a laptop.
 
-use testkit::kind::{LEASE, PV};
+use testkit::kind::{LEASE, NODE, PV};
 use testkit::{Call, Json, Kind, json, wait};
 
 use super::{ELECT, assert_says, evidence, examined, paste_fix, verdict};
@@ -53,6 +53,12 @@ fn a_workload_gives_its_arguments_and_account() {
     let changes: Vec<&str> = report["items"].items().iter().map(|item| item["reason"].text()).collect();
     assert_eq!(changes, ["ApiRateRaised", "StatusLeaseAdded", "JournalLeasesAdded"]);
     assert_eq!(from("deploy/absent", "NotFound")["verdict"], "unknown");
+
+    world.revoke(NODE, "watch");
+    assert_says(evidence(&from("deploy/controller", "NoFault"), "OptionalRightsMissing"), &["watch nodes"]);
+    world.node("1", "a");
+    assert_says(&from("deploy/controller", "RightsMissing"), &["watch nodes"]);
+    world.restore_rights();
 
     world.revoke(LEASE, "update");
     let labels = json!({"app": "other"});

@@ -29,7 +29,6 @@ fn verdict(reason: &str, run: impl Fn(&[&str]) -> Output, args: &[&str]) -> Valu
     });
     let meaning = code.and_then(|code| ["fine", "fault", "unknown"].get(code as usize));
     assert_eq!(meaning, Some(&report["verdict"].text()), "{report:#}");
-    println!("$ csi-provisioner {}\n{}", args.join(" "), run(args).stdout);
     report
 }
 

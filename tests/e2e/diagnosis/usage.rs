@@ -26,6 +26,23 @@ fn both_end_with_the_api_server_silent_and_the_driver_hung() {
 }
 
 #[test]
+fn a_credential_plugin_that_hangs_is_not_waited_for() {
+    let world = world();
+    let mut config: Value = fs::read_to_string(&world.kubeconfig).unwrap().parse().unwrap();
+    // It ends when nobody reads its output any more.
+    let script = "while echo; do sleep 0.2; done";
+    let plugin =
+        json!({"apiVersion": "client.authentication.k8s.io/v1", "command": "sh", "args": ["-c", script]});
+    config["users"][0]["user"] = json!({"exec": plugin});
+    fs::write(&world.kubeconfig, config.to_string()).unwrap();
+    let output = world.run(&["explain", "a/b"]);
+    assert!(
+        output.code == Some(2) && output.stderr.contains("credential plugin gave no answer"),
+        "{output:?}"
+    );
+}
+
+#[test]
 fn the_cluster_is_found_as_kubectl_finds_it() {
     let world = world();
     world.claim("data").class("absent").create();
