@@ -9,16 +9,17 @@ use crate::diagnose::reader::Reader;
 use crate::diagnose::report::Finding;
 use crate::diagnose::words::some_of;
 
-pub async fn check(reader: &Reader, account: &Account) -> Finding {
+const MOST_SUSPECTS: usize = 3;
+
+pub async fn check(reader: &Reader, account: &Account) -> Vec<Finding> {
+    let what = "ClusterRoleBindings; doctor --from can, with your own rights";
     match tokio::try_join!(reader.objects("", ""), reader.objects("", "")) {
         Ok((roles, bindings)) => judge(&roles, &bindings, account),
-        Err(error) => {
-            Finding::unread("binding", "ClusterRoleBindings; doctor --from can, with your own rights", &error)
-        }
+        Err(error) => vec![Finding::unread("binding", what, &error)],
     }
 }
 
-fn judge(roles: &[ClusterRole], bindings: &[ClusterRoleBinding], account: &Account) -> Finding {
+fn judge(roles: &[ClusterRole], bindings: &[ClusterRoleBinding], account: &Account) -> Vec<Finding> {
     let is_for_provisioner = |binding: &&ClusterRoleBinding| {
         let name = &binding.role_ref.name;
         !name.starts_with("system:")
@@ -28,18 +29,19 @@ fn judge(roles: &[ClusterRole], bindings: &[ClusterRoleBinding], account: &Accou
         subjects(binding).any(|subject| matches!(account, Account::Service(key) if key.name == subject.name))
     };
     // A second install in another namespace leaves the account's name, and a time of change.
-    let suspects =
-        bindings.iter().filter(is_for_provisioner).map(|each| ((changed_at(each), has_namesake(each)), each));
-    let suspect = suspects
-        .filter(|(clues, _)| *clues != (None, false))
-        .min_by_key(|((at, namesake), _)| Reverse((*namesake, *at)));
-    let Some((_, binding)) = suspect else {
-        return Finding::warn(
-            "binding",
-            "BindingNotFound",
-            "no ClusterRoleBinding looks as if it had been the sidecar's",
-        );
+    let clues = |binding: &ClusterRoleBinding| (has_namesake(binding), changed_at(binding).is_some());
+    let mut suspects: Vec<_> = bindings.iter().filter(is_for_provisioner).collect();
+    let Some(best) = suspects.iter().map(|each| clues(each)).max().filter(|best| *best != (false, false))
+    else {
+        let message = "no ClusterRoleBinding looks as if it had been the sidecar's";
+        return vec![Finding::warn("binding", "BindingNotFound", message)];
     };
+    suspects.retain(|each| clues(each) == best);
+    suspects.sort_by_key(|each| Reverse(changed_at(each)));
+    suspects.into_iter().take(MOST_SUSPECTS).map(suspicion).collect()
+}
+
+fn suspicion(binding: &ClusterRoleBinding) -> Finding {
     let place =
         |subject: &Subject| subject.namespace.as_ref().map(|name| format!("{name}/")).unwrap_or_default();
     let named = some_of(

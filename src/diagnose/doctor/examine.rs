@@ -154,9 +154,10 @@ impl Patient {
             Ok(lacks) => evidence.extend(rights::findings(config, lacks, account.as_ref().ok(), owner)),
             Err(finding) => evidence.push(finding.clone()),
         }
+        evidence.extend(rights::unchecked(owner, profile, classes.as_deref().unwrap_or_default()));
         let lacks = lacks.unwrap_or_default();
         if let Some(account) = account.as_ref().ok().filter(|_| rights::lost_cluster_role(&lacks)) {
-            evidence.push(binding::check(reader, account).await);
+            evidence.extend(binding::check(reader, account).await);
         }
 
         let Some(owner) = owner else {
@@ -173,10 +174,13 @@ impl Patient {
             }
             Ok(leases) => {
                 let traces = Traces::of(&leases, now, owner.clone()).with_pod(reader).await;
-                // The sidecar's own word on its rights would say the same again.
                 let is_told = lacks.iter().any(|need| need.feature.is_none());
-                let is_news = |each: &Finding| !(is_told && each.message.contains("rights: may not"));
-                evidence.extend(checks::lease(config, &traces).into_iter().filter(is_news));
+                evidence.extend(checks::lease(config, &traces).into_iter().filter_map(
+                    |each| match is_told {
+                        true => rights::without_repeating(each),
+                        false => Some(each),
+                    },
+                ));
                 evidence.push(checks::journal(config, owner, &leases, rights::lost_journal(&lacks, owner)));
             }
             Err(error) => {

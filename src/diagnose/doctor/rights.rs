@@ -14,6 +14,7 @@ use crate::config::Config;
 use crate::diagnose::drivers::{Drivers, driver_for};
 use crate::diagnose::reader::Reader;
 use crate::diagnose::report::{Finding, Who};
+use crate::diagnose::words::some_of;
 use crate::driver::Profile;
 use crate::model::{Class, Key, Kind, Meta};
 use crate::plan::secrets;
@@ -93,6 +94,37 @@ fn fixed_secret(class: &Class) -> Option<Right> {
     })
 }
 
+/// The rights that `wanted` cannot name.
+pub fn unchecked(owner: Option<&Owner>, profile: Option<&Profile>, classes: &[Class]) -> Vec<Finding> {
+    let mut skips = Vec::new();
+    if profile.is_none() {
+        let why = "those for snapshots and attributes classes depend on the driver's capabilities";
+        skips.push(Finding::skip("rights", "CapabilitiesUnknown", why));
+    }
+    let varies = |class: &&Class| {
+        owner.is_some_and(|owner| owner.driver == driver_for(&class.provisioner))
+            && secrets::provisioner_parameter(&class.parameters).is_some()
+            && fixed_secret(class).is_none()
+    };
+    let names = some_of(classes.iter().filter(varies).map(|class| &class.metadata.name));
+    if !names.is_empty() {
+        skips.push(Finding::skip(
+            "rights",
+            "SecretVaries",
+            format!("the Secret of {names} differs from claim to claim"),
+        ));
+    }
+    skips
+}
+
+/// Cuts from the sidecar's own status the list of rights that `findings` has already given.
+pub fn without_repeating(finding: Finding) -> Option<Finding> {
+    match finding.reason {
+        "RightsMissing" => Some(Finding { message: "it reports missing rights too".into(), ..finding }),
+        _ => (!finding.message.starts_with("optional rights")).then_some(finding),
+    }
+}
+
 /// Asks about `account`, or else about ourselves.
 pub async fn lacking(
     reader: &Reader,
@@ -146,7 +178,7 @@ pub fn findings(
     owner: Option<&Owner>,
 ) -> Vec<Finding> {
     if lacks.is_empty() {
-        return vec![Finding::ok("rights", "RightsHeld", "the sidecar has every right that it needs")];
+        return vec![Finding::ok("rights", "RightsHeld", "the sidecar has every right that was checked")];
     }
     let mut by_cost: BTreeMap<(Option<&str>, bool), Vec<&Right>> = BTreeMap::new();
     for Need { right, feature } in lacks {

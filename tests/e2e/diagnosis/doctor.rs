@@ -11,12 +11,16 @@ use crate::{binary, world};
 fn a_sound_set_up_is_fine_and_is_left_alone() {
     let world = world();
     world.class().create();
+    let per_tenant = world.class().named(&format!("{}-tenant", world.name));
+    let per_tenant = per_tenant.parameter("csi.storage.k8s.io/provisioner-secret-name", "login");
+    per_tenant.parameter("csi.storage.k8s.io/provisioner-secret-namespace", "${pvc.namespace}").create();
     world.claim("data").create();
     let report = examined(&world, &[ELECT, "--connection-timeout=5s"], "NoFault");
     assert_says(evidence(&report, "DriverReady"), &[&world.driver.name()]);
     assert_says(evidence(&report, "ApiReachable"), &[&format!("{}:provisioner", world.name)]);
     assert_says(evidence(&report, "FlagIgnored"), &["--connection-timeout"]);
     assert_says(evidence(&report, "ClassFound"), &[&world.name]);
+    assert_says(evidence(&report, "SecretVaries"), &["-tenant"]);
     assert!(world.list(LEASE).is_empty() && world.driver.calls(Call::Create) == 0);
 
     assert_says(&examined(&world, &["--feature-gates=Topolgy=true"], "FlagsInvalid"), &["Topolgy"]);

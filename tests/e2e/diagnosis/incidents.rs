@@ -3,7 +3,7 @@
 use std::os::unix::net::UnixListener;
 
 use testkit::kind::{CLUSTER_ROLE_BINDING, LEASE, POD, PV, SECRET};
-use testkit::{Call, Code, Fault, Json, json, wait};
+use testkit::{Call, Code, Fault, Json, Value, json, wait};
 
 use super::{ELECT, QUICK_ELECTION, assert_says, evidence, examined, explained, paste_fix, verdict};
 use crate::staging::{FAST_RETRIES, bound_volume, sidecar_deployment};
@@ -26,7 +26,10 @@ fn an_overwritten_binding_is_named_and_the_printed_manifest_mends_it() {
     assert_says(&explained(&world, "data", "RightsMissing"), &["create persistentvolumes"]);
     let from_afar = ["doctor", "--from=deploy/controller", "-n", &world.name];
     let report = verdict("RightsMissing", |args| world.run_as_admin(args), &from_afar);
-    assert_says(evidence(&report, "BindingNamesAnother"), &[&world.name, "second-install/provisioner"]);
+    let is_ours = |each: &&Value| each["check"] == "binding" && each["message"].text().contains(&world.name);
+    let binding = report["evidence"].items().iter().find(is_ours).expect("the binding");
+    assert_says(binding, &["now names ServiceAccount second-install/provisioner"]);
+    assert!(report["items"].is_null(), "changes are listed for a swap that is done");
     let report = examined(&world, &[ELECT], "RightsMissing");
     assert_eq!(evidence(&report, "Forbidden")["check"], "binding");
     assert_eq!(world.driver.disk_count(), 1, "a disk was made whose PV could not be saved");
