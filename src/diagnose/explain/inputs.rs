@@ -26,8 +26,8 @@ pub struct Inputs {
 
 /// A data source, with what it is bound to.
 enum Origin {
-    Snapshot(Key, ApiResult<Option<(Snapshot, Option<SnapshotContent>)>>),
-    Claim(Key, ApiResult<Option<(Claim, Option<Volume>)>>),
+    Snapshot(Key, Box<Found<(Snapshot, Option<SnapshotContent>)>>),
+    Claim(Key, Box<Found<(Claim, Option<Volume>)>>),
     Populator,
     Invalid(String),
 }
@@ -75,7 +75,7 @@ async fn read_origin(reader: &Reader, claim: &Claim) -> Option<Origin> {
                 let content = snapshot.status.bound_volume_snapshot_content_name.clone().unwrap_or_default();
                 Ok(Some((snapshot, reader.get(&Key::global(content)).await?)))
             };
-            Origin::Snapshot(key.clone(), read.await)
+            Origin::Snapshot(key.clone(), Box::new(read.await))
         }
         Ok(Content::From(Source::Claim(key))) => {
             let read = async {
@@ -83,7 +83,7 @@ async fn read_origin(reader: &Reader, claim: &Claim) -> Option<Origin> {
                 let volume = reader.get(&Key::global(&original.spec.volume_name)).await?;
                 Ok(Some((original, volume)))
             };
-            Origin::Claim(key.clone(), read.await)
+            Origin::Claim(key.clone(), Box::new(read.await))
         }
     })
 }
@@ -110,14 +110,14 @@ fn judge_origin(origin: &Origin, claim: &Claim, driver: &str) -> Finding {
                     content.as_ref().ok_or_else(|| format!("there is no snapshotcontent {name}"))?;
                 source::snapshot_handle(claim, snapshot, content, driver, false)
             };
-            ("volumesnapshot", key, read.as_ref().map(|found| found.as_ref().map(check)))
+            ("volumesnapshot", key, (**read).as_ref().map(|found| found.as_ref().map(check)))
         }
         Origin::Claim(key, read) => {
             let check = |(original, volume): &(Claim, Option<Volume>)| {
                 source::source_volume_name(claim, original)?;
                 source::clone_handle(claim, original, volume.as_ref(), driver)
             };
-            ("pvc", key, read.as_ref().map(|found| found.as_ref().map(check)))
+            ("pvc", key, (**read).as_ref().map(|found| found.as_ref().map(check)))
         }
     };
     let namespace = quoted(&key.namespace);
