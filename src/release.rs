@@ -46,7 +46,8 @@ pub async fn sweep(tenure: &Tenure, interval: Duration) {
 
 async fn release(tenure: &Tenure, source: &Source) -> ApiResult<Next> {
     let listen = |topic| tenure.sources.listen(source, topic);
-    if matches!(source, Source::Snapshot(_)) && tenure.base.rights.lacks("update", Kind::Snapshot) {
+    let may_release = |verb| tenure.base.profile.snapshots && !tenure.base.rights.lacks(verb, Kind::Snapshot);
+    if matches!(source, Source::Snapshot(_)) && !(may_release("get") && may_release("update")) {
         return Ok(Next::Done);
     }
     if !tenure.feeds.claims.is_current() || tenure.journal.is_loading() {
@@ -77,9 +78,11 @@ async fn release(tenure: &Tenure, source: &Source) -> ApiResult<Next> {
     Ok(Next::Done)
 }
 
-/// Whether a pending claim keeps its source. Of our own, only a restore that is under way keeps a deleted snapshot.
+/// Whether a pending claim keeps its source. A deleted snapshot is kept only for restores that are under way, or
+/// that are another sidecar's to judge.
 fn holds(reader: &Row, source: &Source, meta: &Meta) -> bool {
-    let is_idle = reader.waiting.is_some_and(|waiting| waiting != Waiting::Queued);
-    may_outlast(&reader.claim.metadata, meta)
+    let is_idle =
+        reader.waiting.map_or(reader.claim.provisioner().is_none(), |waiting| waiting != Waiting::Queued);
+    (reader.has_started || may_outlast(&reader.claim.metadata, meta))
         && !(is_idle && meta.is_deleting() && source.kind() == Kind::Snapshot)
 }

@@ -33,7 +33,11 @@ impl Host<'_> {
     }
 
     fn required(&self, name: &str, flag: &str) -> Result<String, Exit> {
-        let missing = || Exit::fatal(format!("the {name} environment variable must be set with {flag}"));
+        let missing = || {
+            Exit::fatal(format!(
+                "need {name} env variable: the {name} environment variable must be set with {flag}"
+            ))
+        };
         self.variable(name).ok_or_else(missing)
     }
 }

@@ -65,7 +65,13 @@ fn socket(address: &str) -> Result<PathBuf, Exit> {
     let refuse = |why: &str| Err(Exit::unsupported(format!("--csi-address: {address:?} {why}")));
     let path = address.strip_prefix("unix://").unwrap_or(address);
     if !path.starts_with('/') {
-        return refuse("is not a Unix socket's absolute path; write /path or unix:///path");
+        let fault = match path == address {
+            true => "a connection is only supported for unix:// addresses",
+            false => "it has an invalid (non-empty) authority",
+        };
+        return refuse(&format!(
+            "is not a Unix socket's absolute path: {fault}; write /path or unix:///path"
+        ));
     }
     let path: PathBuf = PathBuf::from(path).components().collect();
     if path.as_os_str().len() > LONGEST_SOCKET_PATH {

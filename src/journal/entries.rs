@@ -173,6 +173,18 @@ impl Entries {
         self.merge(page, Vec::new(), Sight::Written, false);
     }
 
+    /// A write was refused, so the intents that it alone had need no closing there, and may go to another page.
+    pub fn unplace(&mut self, page: usize) {
+        let mut closed = Vec::new();
+        for (ticket, entry) in
+            self.map.iter_mut().filter(|(_, entry)| entry.page == Some(page) && entry.stored.is_none())
+        {
+            entry.page = None;
+            closed.extend((!entry.is_open()).then(|| ticket.clone()));
+        }
+        closed.iter().for_each(|ticket| self.remove(ticket));
+    }
+
     /// Another writer has been at work, and knew nothing of the intents that we have not stored. It may have served
     /// their claims, or be about to.
     pub fn note_company(&mut self, is_elected: bool, now: Instant) {

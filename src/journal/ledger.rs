@@ -111,6 +111,10 @@ impl Ledger {
             return Step::Blocked(format!("the Lease {} is left untouched: {cause}", self.key(index)));
         }
         if self.is_loaded() {
+            // Every look reads every counted page. Without an election, another pod may be using them.
+            if self.epoch.is_some() && self.entries.iter().len() == 0 {
+                self.slots.truncate(1);
+            }
             self.place_new_intents();
             if !self.is_current() {
                 return self.next(now, wall);
@@ -254,7 +258,8 @@ impl Ledger {
         }
 
         // What we began before reading any page may overlap with what its last writer did.
-        let is_first_sight = matches!(slot.seen, Seen::Never) && !self.entries.iter().any(|entry| entry.sent);
+        let is_first_sight =
+            matches!(slot.seen, Seen::Never) && (index > 0 || !self.entries.iter().any(|entry| entry.sent));
         slot.stamped &= is_original;
         let counted = if index == 0 { header.pages } else { 0 };
         slot.seen = Seen::Page(Box::new(lease), header);

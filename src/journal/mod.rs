@@ -67,6 +67,7 @@ pub struct Journal {
     /// Counts of fresh looks at all pages: asked for, and finished.
     looks: Cell<(u64, u64)>,
     failures: Cell<u64>,
+    last_failure: Cell<Option<Instant>>,
     /// When another writer was last noticed.
     company: Cell<Option<Instant>>,
     work: Signal,
@@ -80,13 +81,14 @@ impl Journal {
             JournalMode::Auto | JournalMode::Required => Availability::Loading,
         };
         let ledger = RefCell::new(Ledger::new(owner, namespace.into(), epoch));
-        let (looks, failures, company, work, progress) = Default::default();
+        let (looks, failures, last_failure, company, work, progress) = Default::default();
         Self {
             ledger,
             availability: RefCell::new(availability),
             clock,
             looks,
             failures,
+            last_failure,
             company,
             work,
             progress,
@@ -118,7 +120,9 @@ impl Journal {
 
     /// Whether some other process may have served claims within `span`, unseen by watches that lag.
     pub fn may_have_had_company(&self, span: Duration) -> bool {
-        self.is_out_of_use() || self.noticed_company_within(span)
+        // While the pages cannot be read, anyone could be at work unnoticed.
+        let was_blind = self.last_failure.get().is_some_and(|failed| failed.elapsed() < span);
+        was_blind || self.is_out_of_use() || self.noticed_company_within(span)
     }
 
     pub fn noticed_company_within(&self, span: Duration) -> bool {

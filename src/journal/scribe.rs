@@ -141,8 +141,14 @@ impl Scribe<'_> {
         self.just_wrote = true;
 
         let stored = self.api.put_lease(&lease).await;
-        // Whatever went wrong, only a read tells what the page now holds.
-        let stored = stored.inspect_err(|_| self.journal.ledger.borrow_mut().distrust(Some(index)))?;
+        let stored = stored.inspect_err(|error| {
+            let ledger = &mut *self.journal.ledger.borrow_mut();
+            // Whatever went wrong, only a read tells what the page now holds.
+            ledger.distrust(Some(index));
+            if matches!(error.fault, Fault::Forbidden | Fault::Invalid) {
+                ledger.entries.unplace(index);
+            }
+        })?;
         self.journal.ledger.borrow_mut().written(index, stored, page);
         if self.journal.ledger.borrow().is_loaded() {
             self.succeed();
@@ -161,8 +167,7 @@ impl Scribe<'_> {
         let lost_a_race = matches!(error.fault, Fault::Conflict | Fault::AlreadyExists);
         if !lost_a_race {
             self.journal.failures.set(self.journal.failures.get() + 1);
-            // Until the pages are read, anyone could be at work unnoticed.
-            self.journal.company.set(Some(Instant::now()));
+            self.journal.last_failure.set(Some(Instant::now()));
         }
         // A deleted page also answers NotFound or Invalid, once; a missing namespace or a webhook does every time.
         let is_refused = match error.fault {

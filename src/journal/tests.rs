@@ -191,6 +191,24 @@ fn an_intent_that_another_has_taken_up_is_not_closed_as_having_made_nothing() {
     assert!(author.entries.get(&ticket).is_some_and(|entry| entry.is_open() && entry.record.marks.shared));
 }
 
+#[test]
+fn an_elected_leader_stops_counting_pages_once_they_are_empty_and_can_use_them_again() {
+    let (mut pages, epoch) = (Vec::new(), Epoch { lease: "lease".into(), transitions: 0 });
+    let mut ledger = Ledger::new(owner(), "system".into(), Some(epoch));
+    let counted = |pages: &[Option<Lease>]| Page::read(pages[0].as_ref().unwrap()).unwrap().header.pages;
+    for _ in 0..2 {
+        settle(&mut ledger, &mut pages);
+        let open = |number: u32| ledger.entries.open(Rc::new(plain_intent(&number.to_string())), 0, 0);
+        let tickets: Vec<_> = (0..400).map(open).collect();
+        settle(&mut ledger, &mut pages);
+        assert_eq!(counted(&pages), 3);
+        assert_eq!(ledger.entries.iter().filter(|entry| entry.stored == Some(Marks::default())).count(), 400);
+        tickets.iter().for_each(|ticket| ledger.entries.close(ticket, Closing::Settled, Instant::now()));
+        settle(&mut ledger, &mut pages);
+        assert_eq!(counted(&pages), 1);
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 

@@ -2,6 +2,7 @@
 //!
 //! The danger is an intent that outlived its PV. Repeating its request then returns a disk that someone has kept.
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use super::disk::Disk;
@@ -25,8 +26,8 @@ pub enum Verdict {
 
 /// `disks` are the spellings of the volume that the driver returned; `others` are all PVs with one of those or
 /// with the intent's name.
-pub fn judge(driver: &str, intent: &Intent, disks: &[Disk], others: &[Volume], suspect: bool) -> Verdict {
-    let is_same_disk = |volume: &&Volume| {
+pub fn judge(driver: &str, intent: &Intent, disks: &[Disk], others: &[Rc<Volume>], suspect: bool) -> Verdict {
+    let is_same_disk = |volume: &&Rc<Volume>| {
         Disk::of_volume(driver, volume).is_some_and(|theirs| disks.iter().any(|ours| ours.may_be(&theirs)))
     };
     let namesake = others.iter().find(|volume| volume.metadata.name == intent.volume);
@@ -44,7 +45,10 @@ pub fn judge(driver: &str, intent: &Intent, disks: &[Disk], others: &[Volume], s
 /// Whether a provisioner made this PV for the claim that it names, so that its id came from the driver.
 pub fn is_provisioned(volume: &Volume) -> bool {
     let meta = &volume.metadata;
-    let is_named_after = |uid: &str| !uid.is_empty() && meta.name.ends_with(uid);
+    let shortened = meta.name.rsplit('-').next().unwrap_or_default();
+    let is_named_after = |uid: &str| {
+        !uid.is_empty() && (meta.name.ends_with(uid) || uid.replace('-', "").starts_with(shortened))
+    };
     meta.annotation(names::PROVISIONED_BY).is_some() && volume.claim_uid().is_some_and(is_named_after)
 }
 
@@ -52,7 +56,7 @@ pub fn is_provisioned(volume: &Volume) -> bool {
 ///
 /// Where the driver itself gave two volumes one id, as for shares on one server, it also knows what deleting one
 /// of them means.
-pub fn still_used_by<'a>(driver: &str, doomed: &Volume, others: &'a [Volume]) -> Option<&'a Volume> {
+pub fn still_used_by<'a>(driver: &str, doomed: &Volume, others: &'a [Rc<Volume>]) -> Option<&'a Rc<Volume>> {
     let disk = Disk::of_volume(driver, doomed)?;
     let needs_it = |other: &Volume| {
         !other.has_delete_policy()

@@ -1,10 +1,12 @@
 //! Which claims and PVs are this sidecar's, and what each of those PVs needs.
 
+use std::rc::Rc;
+
 use super::affinity;
 use super::in_tree::Plugin;
 use super::intent::Intent;
 use super::volume::Maker;
-use crate::model::{Claim, Map, Requirement, SelectorTerm, Volume, names};
+use crate::model::{Claim, Class, Map, Requirement, SelectorTerm, Volume, names};
 
 #[derive(Clone, Debug)]
 pub struct Ownership {
@@ -37,6 +39,14 @@ impl Ownership {
     /// The driver's own name, or that of the in-tree plugin that it replaces.
     pub fn answers_to(&self, provisioner: &str) -> bool {
         provisioner == self.driver || self.plugin.is_some_and(|plugin| plugin.in_tree_name() == provisioner)
+    }
+
+    /// The class as the driver understands it.
+    pub fn translate(&self, class: &Rc<Class>) -> Result<Rc<Class>, String> {
+        match self.plugin.filter(|plugin| plugin.in_tree_name() == class.provisioner) {
+            Some(plugin) => plugin.translate_class(class).map(Rc::new),
+            None => Ok(class.clone()),
+        }
     }
 
     /// The claim awaits a volume from this driver, and is not another node's.

@@ -122,5 +122,10 @@ impl Attempt<'_> {
         let intent = &pin.intent;
         warn!(volume = intent.volume, claim = %intent.claim, cause, "A volume may be orphaned unless its claim gets it");
         self.memory.unaccounted = Some(intent.clone());
+        if self.require(&self.tenure.feeds.claims).is_ok()
+            && self.tenure.view.borrow().claims.wanted(&self.uid).is_none()
+        {
+            self.write_off(cause);
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::prepare::Prepared;
+use super::prepare::{Prepared, Purpose};
 use super::{Attempt, Hold, Stage};
 use crate::cluster::feed::Feed;
 use crate::cluster::needs::uses_topology;
@@ -47,7 +47,7 @@ impl Attempt<'_> {
         let message =
             format!("External provisioner is provisioning volume for claim \"{}\"", claim.metadata.key());
         self.tell("Provisioning", message);
-        match self.plan(&claim, &class).await? {
+        match self.plan(&claim, &class, Purpose::Send).await? {
             Plan::Populator => {
                 self.tell_of_populator();
                 Err(Hold::NOT_OURS)
@@ -55,14 +55,17 @@ impl Attempt<'_> {
             Plan::Reschedule { node, cause } => Ok(Stage::Reschedule(node, cause)),
             Plan::Request(prepared) => {
                 prepared.cautions.iter().for_each(|caution| self.caution(caution.clone()));
-                self.protect_source(&prepared).await?;
                 self.open(*prepared).await
             }
         }
     }
 
-    /// It reads and never writes.
-    pub(super) async fn plan(&self, claim: &Claim, class: &Rc<Class>) -> Result<Plan, Hold> {
+    pub(super) async fn plan(
+        &self,
+        claim: &Claim,
+        class: &Rc<Class>,
+        purpose: Purpose,
+    ) -> Result<Plan, Hold> {
         let content = self.content_of(claim).await?;
         if content == Content::Populator {
             return Ok(Plan::Populator);
@@ -70,7 +73,7 @@ impl Attempt<'_> {
         if let Some((node, cause)) = self.check_selected_node(claim).await? {
             return Ok(Plan::Reschedule { node, cause });
         }
-        Ok(Plan::Request(Box::new(self.prepare(claim, class, content).await?)))
+        Ok(Plan::Request(Box::new(self.prepare(claim, class, content, purpose).await?)))
     }
 
     /// Holds the claim until the feed has been listed, and says why if that keeps failing.
@@ -99,7 +102,7 @@ impl Attempt<'_> {
                     class.provisioner,
                     "The claim's class is another provisioner's"
                 );
-                Err(Hold::NOT_OURS.then(Next::IDLE))
+                Err(Hold::NOT_BY_THIS_CLASS)
             }
             // Every node's instance sees an unassigned claim, and one warning from each would be a flood.
             None if self.base.config.node.is_some() && assigned_node(claim).is_none() => {
@@ -117,7 +120,7 @@ impl Attempt<'_> {
     /// The claim is ready for a volume and has none, and the view knows enough to place one.
     pub(super) async fn require_turn(&mut self, claim: &Claim, class: &Class) -> Result<(), Hold> {
         if class.waits_for_consumer() && assigned_node(claim).is_none() {
-            return Err(Hold::NOT_OURS);
+            return Err(Hold::NOT_BY_THIS_CLASS);
         }
         let (config, feeds) = (&self.base.config, &self.tenure.feeds);
         if uses_topology(config, &self.base.profile) && config.node.is_none() {

@@ -18,6 +18,8 @@ impl Hold {
     pub const SERVED: Self = Self::quiet(Waiting::Binding, Next::Done);
     /// Nothing is asked of us unless the claim changes.
     pub const NOT_OURS: Self = Self::quiet(Waiting::Elsewhere, Next::Done);
+    /// The same, or unless its class is made anew.
+    pub const NOT_BY_THIS_CLASS: Self = Self::quiet(Waiting::Elsewhere, Next::IDLE);
 
     pub const fn quiet(waiting: Waiting, next: Next) -> Self {
         Self { waiting, warning: None, next }

@@ -1,10 +1,10 @@
-//! Gathers all that a request needs. It reads and never writes, so it also serves to try a request out.
+//! Gathers all that a request needs.
 
 use std::rc::Rc;
 
 use super::{Attempt, Hold};
 use crate::cluster::Fault;
-use crate::model::{AttributesClass, Claim, Class, Key, Map, Meta, Secret};
+use crate::model::{AttributesClass, Claim, Class, Key, Map, Secret};
 use crate::plan::intent::{Intent, Parameters};
 use crate::plan::source::Content;
 use crate::plan::topology::{self, Nodes, Placement, Wish};
@@ -13,12 +13,17 @@ use crate::tenure::Topic;
 use crate::view::Waiting;
 use crate::work::digest;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Send,
+    /// To see what the request would be. Nothing is written.
+    Trial,
+}
+
 pub struct Prepared {
     pub intent: Intent,
     pub parameters: Parameters,
     pub secret: Secret,
-    /// Of the snapshot or claim that the volume is filled from.
-    pub source: Option<Meta>,
     /// What the claim's owner should know, though it stops nothing.
     pub cautions: Vec<String>,
 }
@@ -29,18 +34,21 @@ impl Attempt<'_> {
         claim: &Claim,
         class: &Rc<Class>,
         content: Content,
+        purpose: Purpose,
     ) -> Result<Prepared, Hold> {
-        let class = self.translated(class).map_err(Hold::invalid)?;
+        let class = self.base.ownership.translate(class).map_err(Hold::invalid)?;
         if class.parameters.values().any(|value| value.contains("${pvc.annotations")) {
             self.listen(Topic::Annotations(digest(&self.uid)));
         }
         let mut intent =
             Intent::draft(&self.base.config, &self.base.profile, claim, &class).map_err(Hold::invalid)?;
-        let source;
-        (intent.content, source) = match content {
-            Content::From(source) => Some(self.read_source(claim, source).await?).unzip(),
-            Content::Empty | Content::Populator => (None, None),
-        };
+        if let Content::From(source) = content {
+            let (content, checked) = self.read_source(claim, source).await?;
+            if purpose == Purpose::Send {
+                self.protect_source(&content.source, checked).await?;
+            }
+            intent.content = Some(content);
+        }
         if intent.topology {
             intent.placement = self.place(&intent, &class)?;
         }
@@ -49,14 +57,7 @@ impl Attempt<'_> {
         let (secret, parameters) = self.read_class_parts(&intent, &class).await?;
         intent.digest = intent.request_digest(&parameters);
         let cautions = self.cautions(claim, &class, &intent);
-        Ok(Prepared { intent, parameters, secret, source, cautions })
-    }
-
-    pub(super) fn translated(&self, class: &Rc<Class>) -> Result<Rc<Class>, String> {
-        match self.base.ownership.plugin.filter(|plugin| plugin.in_tree_name() == class.provisioner) {
-            Some(plugin) => plugin.translate_class(class).map(Rc::new),
-            None => Ok(class.clone()),
-        }
+        Ok(Prepared { intent, parameters, secret, cautions })
     }
 
     fn place(&self, intent: &Intent, class: &Class) -> Result<Option<Placement>, Hold> {

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use super::examine::Plan;
+use super::prepare::Purpose;
 use super::{Attempt, Hold, Memory, Turns};
 use crate::plan::intent::{Intent, Parameters};
 use crate::plan::ownership::assigned_node;
@@ -39,7 +40,7 @@ impl Attempt<'_> {
             return Err(Hold { waiting: Waiting::Race, ..Hold::NOT_OURS });
         }
         self.require_turn(&claim, &class).await?;
-        Ok(match self.plan(&claim, &class).await? {
+        Ok(match self.plan(&claim, &class, Purpose::Trial).await? {
             Plan::Populator => Preview::Nothing,
             Plan::Reschedule { cause, .. } => Preview::Reschedule(cause),
             Plan::Request(prepared) => Preview::Request(Box::new(prepared.intent), prepared.parameters),

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::prepare::Purpose;
 use super::{Attempt, Hold};
 use crate::cluster::needs::uses_topology;
 use crate::cluster::{Edit, Fault};
@@ -45,7 +46,7 @@ impl Race {
 impl Attempt<'_> {
     pub(super) async fn race(&mut self, node: &NodeDeployment, claim: &Claim, class: &Rc<Class>) -> Hold {
         if !class.is_immediate() || !node.immediate_binding || claim.metadata.is_deleting() {
-            return Hold::NOT_OURS;
+            return Hold::NOT_BY_THIS_CLASS;
         }
         let remaining = self.memory.race.remaining(node, Instant::now());
         if !remaining.is_zero() {
@@ -118,7 +119,7 @@ impl Attempt<'_> {
         }
         let mut assigned = claim.clone();
         assigned.metadata.annotations.insert(names::SELECTED_NODE.into(), node.name.clone());
-        let prepared = self.prepare(&assigned, class, content).await.ok()?;
+        let prepared = self.prepare(&assigned, class, content, Purpose::Trial).await.ok()?;
         let request = prepared.intent.request(&prepared.parameters);
         self.lack_of_room(request, prepared.intent.bytes, has_topology.then_some(segment)).await
     }

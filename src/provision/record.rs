@@ -50,7 +50,7 @@ impl Attempt<'_> {
         }
         let intent = Rc::new(intent);
         let ticket = journal.open(intent.clone());
-        Ok(Stage::Record(Pin::new(ticket, intent, parameters, secret, Origin::Own(began))))
+        Ok(Stage::Record(Pin::new(ticket, intent, parameters, secret, Origin::Own(Instant::now()))))
     }
 
     pub(super) async fn record(&self, pin: &Rc<Pin>) -> Result<Stage, Hold> {

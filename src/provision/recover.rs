@@ -47,7 +47,7 @@ impl Attempt<'_> {
         if !self.base.ownership.answers_to(&class.provisioner) || is_in_tree != intent.in_tree {
             return Err(unfit("now has another provisioner"));
         }
-        let class = self.translated(&class).map_err(Hold::invalid)?;
+        let class = self.base.ownership.translate(&class).map_err(Hold::invalid)?;
         if !secrets::fits(&class.parameters, &intent.volume, &intent.claim, &intent.secrets) {
             return Err(unfit("does not name the Secrets that the request had"));
         }

@@ -67,7 +67,7 @@ impl Attempt<'_> {
                 self.tenure.note_released(snapshot, true);
             }
         }
-        if next == Next::Done {
+        if next == Next::Done || waiting == Waiting::Elsewhere {
             self.write_off("its claim stopped waiting for it after a request that had gone unanswered");
         }
         next
@@ -101,7 +101,12 @@ impl Attempt<'_> {
 
     pub(super) fn tell_of_populator(&self) {
         let message = "Assuming an external populator will provision the volume".into();
-        self.base.events.normal_from("external-provisioner", self.reference(), "Provisioning", message);
+        self.base.events.normal_from(
+            "external-provisioner".into(),
+            self.reference(),
+            "Provisioning",
+            message,
+        );
     }
 
     pub(super) fn caution(&self, message: String) {

@@ -32,6 +32,13 @@ impl Attempt<'_> {
         let mut volume = match if is_awaited { Verdict::Proceed } else { self.guard(pin, &disks).await? } {
             Verdict::Proceed => made.volume.clone(),
             Verdict::Keep => retained(made.volume.clone()),
+            // An earlier try of ours has landed after all, and the claim is bound to it or gone.
+            Verdict::Tracked(other)
+                if other == pin.intent.volume && self.tenure.tally.borrow().unsaved.contains(&self.uid) =>
+            {
+                self.tell_of_volume(&made.volume, true);
+                return self.stand_back(pin, Verdict::Tracked(other));
+            }
             other => return self.stand_back(pin, other),
         };
         if self.base.rights.lacks("patch", Kind::Volume) {
@@ -46,16 +53,19 @@ impl Attempt<'_> {
             Err(error) if error.fault == Fault::AlreadyExists => {
                 let namesake = self.read_volume(name).await?.ok_or_else(|| Hold::api(&unsaved, &error))?;
                 let is_for_this_claim = namesake.claim_uid() == Some(&self.uid);
-                match judge(driver, &pin.intent, &disks, &[namesake], true) {
+                match judge(driver, &pin.intent, &disks, &[Rc::new(namesake)], true) {
                     Verdict::Tracked(_) if is_for_this_claim => {}
                     other => return self.stand_back(pin, other),
                 }
+            }
+            // Each try for a claim that is gone lists all PVs, so a refusal gets the whole backoff.
+            Err(error) if !is_awaited && error.fault != Fault::Unavailable => {
+                return Err(Hold::api(unsaved, &error).then(Next::Retry));
             }
             Err(error) => return Err(Hold::api(unsaved, &error)),
         }
         self.tenure.journal.close(&pin.ticket, Closing::Settled);
         self.tenure.view.borrow_mut().volumes.note_name(name);
-        self.tenure.usage.note_volume(&volume);
         self.account_for(&volume);
         self.tell_of_volume(&volume, is_awaited);
         Ok(Stage::Ended(Hold::SERVED))
@@ -76,7 +86,6 @@ impl Attempt<'_> {
         cause: &str,
     ) -> Result<Stage, Hold> {
         let with_cause = |hold: Hold| hold.prefixed(cause);
-
         match self
             .guard(pin, &[Disk::of_id(&self.base.profile.name, &reply.volume_id)])
             .await
@@ -88,7 +97,12 @@ impl Attempt<'_> {
                 let cause = format!("{cause}, and the volume is not deleted because it may hold data");
                 return self.park(&pin.ticket, &pin.intent, &cause, Next::IDLE);
             }
-            other => return self.stand_back(pin, other),
+            Verdict::Tracked(other) => {
+                let warning = format!("{cause}; the volume is kept, since the PV {other} has it");
+                self.stand_back(pin, Verdict::Tracked(other))?;
+                return Ok(Stage::Ended(Hold::failed(Waiting::DriverError, warning)));
+            }
+            clash => return self.stand_back(pin, clash),
         }
         let secret = pin.secret.borrow().clone();
         self.session()?.delete_volume(&reply.volume_id, &secret, false).await.map_err(|error| {
@@ -134,6 +148,7 @@ impl Attempt<'_> {
     fn tell_of_volume(&self, volume: &Volume, is_awaited: bool) {
         let (name, ownership) = (&volume.metadata.name, &self.base.ownership);
         self.count_success();
+        self.tenure.usage.note_volume(volume);
         if is_awaited {
             self.tell("ProvisioningSucceeded", format!("Successfully provisioned volume {name}"));
         }

@@ -1,9 +1,8 @@
 //! Reads and protects the snapshot or claim that a new volume is filled from.
 
-use super::prepare::Prepared;
 use super::{Attempt, Hold};
 use crate::cluster::{Edit, Fault, Scope};
-use crate::model::{Claim, Grant, Key, Meta, Record, Snapshot, SnapshotContent, Volume};
+use crate::model::{Claim, Grant, Key, Meta, Record, Snapshot, SnapshotContent, Volume, names};
 use crate::plan::intent;
 use crate::plan::source::{self, Content, Source};
 use crate::tenure::Topic;
@@ -61,8 +60,9 @@ impl Attempt<'_> {
     }
 
     async fn read_snapshot(&self, claim: &Claim, key: &Key) -> Result<(String, Meta), Hold> {
-        let snapshot: Snapshot =
+        let mut snapshot: Snapshot =
             self.fetch(key, &format!("error getting snapshot {} from api server", key.name)).await?;
+        self.overlook_deletion(&mut snapshot.metadata, names::SNAPSHOT_FINALIZER);
         let name = source::content_name(claim, &snapshot).map_err(unusable)?;
         let doing = format!("error getting snapshotcontent {name} for snapshot {}", key.name);
         let content: SnapshotContent = self.fetch(&Key::global(name), &doing).await?;
@@ -79,7 +79,8 @@ impl Attempt<'_> {
     ) -> Result<(String, Meta, Option<Volume>), Hold> {
         self.listen(Topic::Bound(digest(key)));
         let doing = format!("error getting PVC {} (namespace {:?}) from api server", key.name, key.namespace);
-        let original: Claim = self.fetch(key, &doing).await?;
+        let mut original: Claim = self.fetch(key, &doing).await?;
+        self.overlook_deletion(&mut original.metadata, names::CLONE_FINALIZER);
         let name = source::source_volume_name(claim, &original).map_err(unusable)?;
         let volume = self
             .read_volume(name)
@@ -89,10 +90,23 @@ impl Attempt<'_> {
         Ok((handle.map_err(unusable)?, original.metadata, volume))
     }
 
-    pub(super) async fn protect_source(&self, prepared: &Prepared) -> Result<(), Hold> {
-        let Some((source, checked)) = prepared.intent.source().zip(prepared.source.as_ref()) else {
-            return Ok(());
-        };
+    /// A claim that has protected its source may finish, even if the source is deleted within the second in which
+    /// the claim was made, where the timestamps cannot tell which came first.
+    fn overlook_deletion(&self, source: &mut Meta, finalizer: &str) {
+        let has_started =
+            self.tenure.view.borrow().claims.wanted(&self.uid).is_some_and(|row| row.has_started);
+        source
+            .deletion_timestamp
+            .take_if(|_| has_started && source.finalizers.iter().any(|each| each == finalizer));
+    }
+
+    pub(super) async fn protect_source(&self, source: &Source, checked: Meta) -> Result<(), Hold> {
+        self.add_finalizer(source, &checked).await?;
+        self.tenure.view.borrow_mut().claims.note_started(&self.uid);
+        Ok(())
+    }
+
+    async fn add_finalizer(&self, source: &Source, checked: &Meta) -> Result<(), Hold> {
         let doing = format!("cannot protect the data source {}", source.key());
         let mut seen = checked.clone();
         for _ in 0..TRIES_TO_PROTECT {

@@ -38,6 +38,10 @@ impl Attempt<'_> {
         self.listen(Topic::Class(digest(volume.class_name())));
         let class = self.tenure.view.borrow().classes.get(volume.class_name());
         let Some((class, claim)) = class.zip(volume.spec.claim_ref.as_ref()) else { return Ok(None) };
+        let class = match volume.spec.source.csi {
+            Some(_) => class,
+            None => self.base.ownership.translate(&class).map_err(Hold::invalid)?,
+        };
         resolve_for_deletion(&class.parameters, &self.name, &Key::new(&claim.namespace, &claim.name))
             .map_err(Hold::invalid)
     }

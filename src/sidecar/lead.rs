@@ -58,7 +58,13 @@ impl Sidecar {
     async fn hold_office(&self, base: &Rc<Base>, elector: &Elector<'_>, lead: &Lead) -> End {
         let announce = |is_leading: bool, what: &str| {
             METRICS.leading.with_label_values(&[""]).set(u8::from(is_leading).into());
-            base.events.normal(lead.reference(), "LeaderElection", format!("{} {what}", elector.identity));
+            let component = format!("{}/{}", base.profile.name.replace('/', "-"), self.around.hostname);
+            base.events.normal_from(
+                component,
+                lead.reference(),
+                "LeaderElection",
+                format!("{} {what}", elector.identity),
+            );
         };
         let deposed = async {
             tokio::select! {

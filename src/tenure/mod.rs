@@ -63,8 +63,8 @@ impl Tenure {
             doubted: Cell::new(None),
             tally: RefCell::default(),
             usage: Usage::new(config.capacity.is_some()),
-            claims: Queue::new("claims", config.retry),
-            volumes: Queue::new("volumes", config.retry),
+            claims: Queue::new("claims", config.retry).within(config.api_rate),
+            volumes: Queue::new("volumes", config.retry).within(config.api_rate),
             sources: Queue::new("sources", config.retry),
             base,
         }

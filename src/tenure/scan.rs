@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
@@ -20,12 +21,12 @@ pub struct Scans {
 struct Question {
     /// Of a PV or of a disk. A PV that has any of them is part of the answer.
     names: Vec<String>,
-    answer: oneshot::Sender<ApiResult<Vec<Volume>>>,
+    answer: oneshot::Sender<ApiResult<Vec<Rc<Volume>>>>,
 }
 
 impl Scans {
     /// At least the PVs that have this name or one of these disks, as of a moment after the call.
-    pub async fn find(&self, volume: &str, disks: &[Disk]) -> ApiResult<Vec<Volume>> {
+    pub async fn find(&self, volume: &str, disks: &[Disk]) -> ApiResult<Vec<Rc<Volume>>> {
         let names = disks.iter().map(|disk| disk.name.clone()).chain([volume.to_owned()]).collect();
         let (answer, answered) = oneshot::channel();
         self.waiting.borrow_mut().push(Question { names, answer });
@@ -40,13 +41,13 @@ impl Scans {
         loop {
             self.asked.until(|| !self.waiting.borrow().is_empty()).await;
             let (questions, began) = (self.waiting.take(), Instant::now());
-            let mut found: BTreeMap<String, Vec<Volume>> = questions
+            let mut found: BTreeMap<String, Vec<Rc<Volume>>> = questions
                 .iter()
                 .flat_map(|question| &question.names)
                 .map(|name| (name.clone(), Vec::new()))
                 .collect();
             let collect = |volume: Volume| {
-                let disk = Disk::of_volume(driver, &volume);
+                let (disk, volume) = (Disk::of_volume(driver, &volume), Rc::new(volume));
                 for name in disk.iter().map(|disk| &disk.name).chain([&volume.metadata.name]) {
                     if let Some(matches) = found.get_mut(name) {
                         matches.push(volume.clone());

@@ -169,7 +169,13 @@ impl Tenure {
         let classes = &mut self.view.borrow_mut().classes;
         let changes = match update {
             Update::ListBegins => return classes.begin_list(),
-            Update::Put(class) => vec![(class.metadata.name.as_str().into(), Some(class))],
+            Update::Put(class) => {
+                // Touching a class is how an operator asks for its capacity to be looked at.
+                if self.feeds.classes.is_listed() {
+                    self.usage.note_class(&class.metadata.name);
+                }
+                vec![(class.metadata.name.as_str().into(), Some(class))]
+            }
             Update::Deleted(class) => vec![(class.metadata.name.into(), None)],
             Update::ListEnds => classes.vanished().into_iter().map(|name| (name, None)).collect(),
             Update::Status => return,

@@ -58,6 +58,8 @@ pub struct Row {
     /// `None` if the claim is not ours to serve.
     pub waiting: Option<Waiting>,
     pub since: Instant,
+    /// An attempt has found its source sound, and protected it.
+    pub has_started: bool,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -110,10 +112,12 @@ impl Claims {
             Rc::new(claim)
         });
         let before = self.rows.get(uid).and_then(|old| old.waiting.zip(Some(old.since)));
+        let has_started = self.rows.get(uid).is_some_and(|old| old.has_started);
         let (waiting, since) = before.unwrap_or((Waiting::Queued, now));
-        let old = self
-            .rows
-            .set(uid, new.clone().map(|claim| Row { claim, waiting: is_wanted.then_some(waiting), since }));
+        let old = self.rows.set(
+            uid,
+            new.clone().map(|claim| Row { claim, waiting: is_wanted.then_some(waiting), since, has_started }),
+        );
 
         let mut change =
             ClaimChange { needs_attempt: is_wanted != before.is_some(), ..ClaimChange::default() };
@@ -146,6 +150,12 @@ impl Claims {
     pub fn set_waiting(&mut self, uid: &str, waiting: Waiting) {
         if let Some(old) = self.rows.get_mut(uid).and_then(|row| row.waiting.as_mut()) {
             *old = waiting;
+        }
+    }
+
+    pub fn note_started(&mut self, uid: &str) {
+        if let Some(row) = self.rows.get_mut(uid) {
+            row.has_started = true;
         }
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use super::table::Table;
-use crate::model::Volume;
+use crate::model::{Volume, names};
 use crate::plan::disk::Disk;
 use crate::plan::ownership::{Chore, Ownership};
 use crate::work::digest;
@@ -21,7 +21,8 @@ pub struct Volumes {
 #[derive(Clone, Copy, PartialEq)]
 struct Task {
     chore: Chore,
-    uid: u64,
+    /// A digest of what the chore depends on, so that correcting the PV has it tried again.
+    inputs: u64,
 }
 
 fn disk_entry(volume: &Volume, driver: &str) -> Option<(u32, u32)> {
@@ -52,7 +53,12 @@ impl Volumes {
         self.note_name(&volume.metadata.name);
         self.disks.extend(disk_entry(volume, &ownership.driver));
         let chore = ownership.chore(volume).filter(|chore| may_patch || *chore != Chore::AddFinalizer);
-        let task = chore.map(|chore| Task { chore, uid: digest(&volume.metadata.uid) });
+        let meta = &volume.metadata;
+        let secret =
+            [names::DELETION_SECRET_NAME, names::DELETION_SECRET_NAMESPACE].map(|key| meta.annotation(key));
+        let zones = Vec::from_iter(meta.labels.iter().filter(|(key, _)| key.ends_with("kubernetes.io/zone")));
+        let task = chore
+            .map(|chore| Task { chore, inputs: digest((&meta.uid, secret, zones, volume.class_name())) });
         self.chores.set(&volume.metadata.name, task) != task
     }
 

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::schedule::{Next, Schedule};
 use super::signal::Signal;
-use crate::config::RetryDelays;
+use crate::config::{RateLimit, RetryDelays};
 use crate::observe::metrics::QueueMetrics;
 
 /// A queue of keys `K`, which may wait for topics `T`.
@@ -30,6 +30,15 @@ impl<K: Ord + Clone, T: Ord + Clone> Queue<K, T> {
             closed: Cell::new(false),
             metrics: QueueMetrics::new(name),
         }
+    }
+
+    /// Keeps polls, at about two requests each, to half of the rate limit.
+    pub fn within(mut self, rate: RateLimit) -> Self {
+        if let RateLimit::Bucket { per_second, .. } = rate {
+            self.schedule.get_mut().poll_spacing =
+                Duration::try_from_secs_f64(4.0 / per_second).unwrap_or(Duration::MAX);
+        }
+        self
     }
 
     pub fn wake(&self, key: K) {

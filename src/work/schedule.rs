@@ -45,6 +45,8 @@ struct Entry<T> {
 
 pub struct Schedule<K, T> {
     delays: RetryDelays,
+    /// With many keys asleep, polls are stretched to keep them this far apart.
+    pub poll_spacing: Duration,
     entries: BTreeMap<K, Entry<T>>,
     first_tries: VecDeque<K>,
     retries: VecDeque<K>,
@@ -59,6 +61,7 @@ impl<K: Ord + Clone, T: Ord + Clone> Schedule<K, T> {
     pub fn new(delays: RetryDelays) -> Self {
         Self {
             delays,
+            poll_spacing: Duration::ZERO,
             entries: BTreeMap::new(),
             first_tries: VecDeque::new(),
             retries: VecDeque::new(),
@@ -139,7 +142,9 @@ impl<K: Ord + Clone, T: Ord + Clone> Schedule<K, T> {
             Next::Retry | Next::Poll => {
                 let delay = backoff(self.delays, entry.failures);
                 entry.failures = entry.failures.saturating_add(1);
-                Some(if next == Next::Poll { delay.min(Next::LONGEST_POLL) } else { delay })
+                let spread =
+                    self.poll_spacing.saturating_mul(self.timers.len().try_into().unwrap_or(u32::MAX));
+                Some(if next == Next::Poll { delay.min(Next::LONGEST_POLL.max(spread)) } else { delay })
             }
         };
         if let Some(delay) = delay {
@@ -219,6 +224,20 @@ mod tests {
         }
         schedule.announce(&"node", now);
         assert_eq!([start(&mut schedule, now), start(&mut schedule, now)], [Some(2), None]);
+    }
+
+    #[test]
+    fn polls_are_spread_when_there_are_many() {
+        let (mut schedule, now) = schedule();
+        schedule.poll_spacing = Duration::from_secs(1);
+        for key in 0..=60 {
+            schedule.wake(key, now);
+            start(&mut schedule, now);
+            schedule.finish(key, Next::Poll, now);
+        }
+        let [first, last] =
+            [schedule.timers.first(), schedule.timers.last()].map(|timer| timer.unwrap().0 - now);
+        assert_eq!([first.as_secs(), last.as_secs()], [14, 60]);
     }
 
     #[test]

@@ -97,3 +97,20 @@ fn a_disk_that_another_pv_stands_for_is_kept() {
     world.gone(PV, &pv);
     assert!(world.driver.deletes().is_empty());
 }
+
+#[test]
+fn correcting_a_pvs_secret_has_its_deletion_tried_again() {
+    let world = world();
+    world.class().create();
+    world.secret("login", &[("password", "p")]);
+    world.start(&["--retry-interval-start=5m"]);
+    let volume = bound_volume(&world, "data");
+    world.driver.inject_times(1, Call::Delete, Fault::Fail(Code::Unauthenticated));
+    world.remove(CLAIM, "data");
+    world.warned(&volume, "Unauthenticated");
+
+    let key = "volume.kubernetes.io/provisioner-deletion-secret";
+    let annotations = json!({format!("{key}-name"): "login", format!("{key}-namespace"): world.name});
+    world.patch(PV, &volume, json!({"metadata": {"annotations": annotations}}));
+    world.nothing_left();
+}

@@ -1,6 +1,6 @@
 //! Classes that still name the in-tree GCE plugin.
 
-use testkit::kind::CLAIM;
+use testkit::kind::{CLAIM, PV};
 use testkit::{Call, Cluster, Fault, Json, World, json, wait};
 
 use crate::binary;
@@ -50,4 +50,22 @@ fn an_in_tree_request_is_recovered_like_any_other() {
     world.driver.heal();
     world.start(&[]);
     world.nothing_left();
+}
+
+#[test]
+fn an_old_in_tree_pv_is_deleted_with_the_secret_of_its_translated_class() {
+    let world = World::with_driver_name(Cluster::shared(), binary(), "pxd.portworx.com");
+    world.secret("login", &[("auth-token", "t")]);
+    let class = world.class().with(json!({"provisioner": "kubernetes.io/portworx-volume"}));
+    let class = class.parameter("openstorage.io/auth-secret-name", "login");
+    class.parameter("openstorage.io/auth-secret-namespace", &world.name).create();
+    world.start(&[]);
+    let volume = crate::staging::bound_volume(&world, "data");
+    let key = "volume.kubernetes.io/provisioner-deletion-secret";
+    let annotations = json!({format!("{key}-name"): null, format!("{key}-namespace"): null});
+    world.patch(PV, &volume, json!({"metadata": {"annotations": annotations}}));
+
+    world.delete(CLAIM, "data");
+    world.nothing_left();
+    assert_eq!(json!(world.driver.deletes()[0].secrets), json!({"auth-token": "t"}));
 }

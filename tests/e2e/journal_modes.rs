@@ -1,7 +1,7 @@
 //! Working without the journal: by choice, for lack of rights, or because a page cannot be used.
 
 use testkit::kind::LEASE;
-use testkit::{Json, Sidecar, json, wait};
+use testkit::{Json, Sidecar, json, seconds, wait, wait_up_to};
 
 use crate::staging::{await_metric, bound_volume};
 use crate::world;
@@ -74,4 +74,16 @@ fn a_corrupt_foreign_or_newer_page_is_reported_and_left_untouched() {
         assert!(sidecar.logged(cause).contains(page.name()));
         assert_eq!(world.get(LEASE, page.name()), Some(damaged));
     }
+}
+
+/// Without a journal each claim is read afresh first, and here those reads queue for longer than they stay valid.
+#[test]
+fn a_burst_is_served_without_a_journal_under_a_low_rate_limit() {
+    let world = world();
+    world.class().create();
+    for number in 0..70 {
+        world.claim(&format!("data-{number}")).handed_over().create();
+    }
+    world.start(&["--journal=off", "--kube-api-qps=10", "--kube-api-burst=10"]);
+    wait_up_to(seconds(90), "every disk", || world.driver.disk_count() == 70);
 }

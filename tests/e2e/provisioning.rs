@@ -1,7 +1,7 @@
 //! The main job: a claim gets a volume, and the volume goes with the claim.
 
 use testkit::csi::volume_capability::{AccessType, access_mode::Mode};
-use testkit::kind::CLAIM;
+use testkit::kind::{CLAIM, CLASS};
 use testkit::{Call, Code, Fault, Json, json};
 
 use crate::staging::{FAST_RETRIES, bound_volume};
@@ -85,4 +85,48 @@ fn an_impossible_claim_is_told_why_and_holds_up_no_other() {
 
     bound_volume(&world, "data");
     assert_eq!(world.driver.creates().len(), 1);
+}
+
+#[test]
+fn a_final_error_after_an_unanswered_call_names_the_volume_of_a_deleted_claim_at_once() {
+    let world = world();
+    world.class().create();
+    world.driver.inject(Call::Create, Fault::MakeThenFail(Code::Unavailable));
+    world.start(&[]);
+    world.claim("data").create();
+    world.warned("data", "will be repeated");
+    world.remove(CLAIM, "data");
+
+    world.driver.inject(Call::Create, Fault::Fail(Code::InvalidArgument));
+    assert!(world.warned("data", "may be orphaned").contains(&world.driver.disks()[0].name));
+}
+
+#[test]
+fn a_rejected_volume_that_another_pv_has_is_kept_and_reported() {
+    let world = world();
+    world.class().create();
+    world.driver.configure(|driver| driver.volume_id = |_, _| "share".into());
+    world.start(&[]);
+    let first = bound_volume(&world, "first");
+
+    let shrink =
+        |reply: &mut testkit::csi::CreateVolumeResponse| reply.volume.as_mut().unwrap().capacity_bytes = 1;
+    world.driver.inject(Call::Create, Fault::EditReply(shrink));
+    world.claim("second").create();
+    assert!(world.warned("second", "less than requested").contains(&first));
+    assert!(world.driver.deletes().is_empty());
+}
+
+#[test]
+fn a_claim_without_a_node_is_served_once_its_class_binds_at_once() {
+    let world = world();
+    world.class().late_binding().create();
+    world.claim("data").handed_over().create();
+    world.claim("witness").on_node("any").create();
+    world.start(&[]);
+    world.bound("witness");
+
+    world.remove(CLASS, &world.name);
+    world.class().create();
+    world.bound("data");
 }

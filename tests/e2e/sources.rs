@@ -155,3 +155,36 @@ fn an_attributes_class_is_awaited_and_sent_as_mutable_parameters() {
     assert_eq!(world.bound("data")["spec"]["volumeAttributesClassName"], world.name);
     assert_eq!(json!(world.driver.creates()[0].mutable_parameters), json!({"iops": "3000"}));
 }
+
+#[test]
+fn a_clone_that_waits_for_its_secret_keeps_its_source() {
+    let world = with(Capability::CloneVolume, world());
+    let (guarded, key) = (format!("{}-guarded", world.name), "csi.storage.k8s.io/provisioner-secret");
+    let class = world.class().named(&guarded).parameter(&format!("{key}-name"), "login");
+    class.parameter(&format!("{key}-namespace"), &world.name).create();
+    world.start(FAST_RETRIES);
+    bound_volume(&world, "source");
+    world.claim("data").class(&guarded).source(CLAIM, "source").create();
+    world.warned("data", "error getting secret");
+
+    world.delete(CLAIM, "source");
+    world.secret("login", &[("password", "p")]);
+    world.bound("data");
+    world.gone(CLAIM, "source");
+}
+
+#[test]
+fn a_claim_that_no_provisioner_has_been_given_does_not_keep_a_deleted_snapshot() {
+    let world = with(Capability::CreateDeleteSnapshot, world());
+    world.snapshot("backup");
+    world.claim("idle").class("no-such-class").source(SNAPSHOT, "backup").create();
+    world.start(&["--snapshot-orphan-sweep-interval=500ms"]);
+    world.claim("data").source(SNAPSHOT, "backup").create();
+    world.bound("data");
+    holds_for(seconds(2), "the finalizer stays", || {
+        has_finalizer(&world, SNAPSHOT, "backup", SNAPSHOT_FINALIZER)
+    });
+
+    world.delete(SNAPSHOT, "backup");
+    world.gone(SNAPSHOT, "backup");
+}

@@ -55,13 +55,7 @@ impl Recorder {
         self.record(about, false, reason, message, None);
     }
 
-    pub fn normal_from(
-        &self,
-        component: &'static str,
-        about: Reference,
-        reason: &'static str,
-        message: String,
-    ) {
+    pub fn normal_from(&self, component: String, about: Reference, reason: &'static str, message: String) {
         self.record(about, false, reason, message, Some(component));
     }
 
@@ -75,7 +69,7 @@ impl Recorder {
         is_warning: bool,
         reason: &'static str,
         message: String,
-        component: Option<&'static str>,
+        component: Option<String>,
     ) {
         let mut waiting = self.waiting.borrow_mut();
         if waiting.len() == MOST_WAITING {

@@ -22,7 +22,7 @@ pub struct Occurrence {
     pub reason: &'static str,
     pub message: String,
     /// In place of the sidecar's own name.
-    pub component: Option<&'static str>,
+    pub component: Option<String>,
     pub at: Timestamp,
 }
 
@@ -82,7 +82,7 @@ impl Correlator {
         let stem = about.name.get(..about.name.floor_char_boundary(200))?.trim_end_matches(['.', '-']);
         let name = format!("{stem}.{:x}{:04x}", series.first.as_nanosecond(), series.message as u16);
         let namespace = if about.namespace.is_empty() { "default" } else { &about.namespace };
-        let component = occurrence.component.unwrap_or(component).to_owned();
+        let component = occurrence.component.unwrap_or_else(|| component.into());
         let (key, count, first) = (Key::new(namespace, name), series.count, series.first);
         Some(Event { key, about, is_warning, reason, message, component, count, first, last: at })
     }
