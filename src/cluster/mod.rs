@@ -13,6 +13,8 @@ pub mod rights;
 pub mod status;
 
 pub use api::Api;
-pub use backend::{Backend, Change, Edit, Event, Right, Scope};
-pub use client::{Client, api_path, group_path, resource_path};
+pub use backend::{Backend, Edit, Right, Scope};
+#[cfg(test)]
+pub use backend::{Change, Event};
+pub use client::{Client, group_path, resource_path};
 pub use error::{ApiError, ApiResult, Fault};
