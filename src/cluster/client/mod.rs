@@ -31,7 +31,6 @@ use serde_json::Value;
 use self::bucket::Bucket;
 use self::credentials::Credentials;
 use self::dial::Dialer;
-use self::path::api_path;
 pub use self::path::{group_path, resource_path};
 use self::pool::Pool;
 use self::request::Request;
