@@ -1,6 +1,7 @@
 //! Gets, lists and watches on a real API server.
 
 use super::*;
+use crate::cluster::client::path::api_path;
 use crate::model::{Claim, Class, Node, Secret, Snapshot};
 
 #[test]
@@ -82,7 +83,7 @@ fn a_list_spans_pages_and_a_watch_takes_up_from_it() {
     let world = world();
     let admin = connect(&world.cluster.admin_kubeconfig()).unwrap();
     let name = |number: usize| format!("{}-{number:03}", world.name);
-    let classes = super::super::api_path(Kind::Class, "", None).unwrap();
+    let classes = api_path(Kind::Class, "", None).unwrap();
     let create = async |number| {
         let class = json!({"metadata": {"name": name(number), "labels": {"of": world.name}}, "provisioner": "csi.test"});
         admin.json(http::Method::POST, &classes, Some(&class)).await.unwrap();
