@@ -5,9 +5,10 @@ use std::time::Duration;
 use super::exit::Exit;
 use super::flags::ElectionFlags;
 use super::limits::Limits;
-use super::{ACCOUNT_NAMESPACE_FILE, Host, names};
+use super::{ACCOUNT_NAMESPACE_FILE, Host};
 use crate::config::Election;
 use crate::model::Map;
+use crate::plan::syntax::{is_dns_label, is_label_key, is_label_value};
 
 const LEASE: &str = "--leader-election-lease-duration";
 const RENEW: &str = "--leader-election-renew-deadline";
@@ -34,7 +35,9 @@ pub fn resolve(flags: &ElectionFlags, limits: &mut Limits) -> Result<Option<Elec
         return Err(Exit::usage(message));
     }
     let labels: Map = flags.leader_election_labels.iter().flatten().cloned().collect();
-    if let Some((key, value)) = labels.iter().find(|(key, value)| !names::is_label(key, value)) {
+    if let Some((key, value)) =
+        labels.iter().find(|(key, value)| !is_label_key(key) || !is_label_value(value))
+    {
         let message =
             format!("--leader-election-labels: {key:?} with the value {value:?} is not a valid label");
         return Err(Exit::usage(message));
@@ -50,7 +53,7 @@ pub fn namespace(flags: &ElectionFlags, host: &Host, notices: &mut Vec<String>) 
     ];
     for (source, name) in sources {
         let Some(name) = name.filter(|name| !name.is_empty()) else { continue };
-        if names::is_namespace(&name) {
+        if is_dns_label(&name) {
             return Ok(name);
         }
         let fault = format!("{source}: {name:?} is not a valid namespace");

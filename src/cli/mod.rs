@@ -6,7 +6,6 @@ mod flags;
 mod gates;
 mod limits;
 mod logging;
-mod names;
 mod settings;
 mod syntax;
 #[cfg(test)]
@@ -32,6 +31,7 @@ impl Host<'_> {
         (self.env)(name).filter(|value| !value.is_empty())
     }
 
+    /// The message opens with the Go sidecar's words, which people search for.
     fn required(&self, name: &str, flag: &str) -> Result<String, Exit> {
         let missing = || {
             Exit::fatal(format!(

@@ -6,10 +6,11 @@ use super::exit::Exit;
 use super::flags::{CapacityFlags, ConnectionFlags, HttpFlags, NodeFlags, VolumeFlags};
 use super::limits::Limits;
 use super::syntax::CommandLine;
-use super::{Host, election, gates, logging, names};
+use super::{Host, election, gates, logging};
 use crate::config::{
     ApiAccess, Capacity, Config, Http, Naming, NodeDeployment, RateLimit, RetryDelays, VERSION,
 };
+use crate::plan::syntax::{is_dns_label, is_dns_subdomain};
 
 /// What fits in `sockaddr_un`.
 const LONGEST_SOCKET_PATH: usize = 107;
@@ -110,7 +111,7 @@ fn naming(flags: &VolumeFlags) -> Result<Naming, Exit> {
         }
     };
     let prefix = flags.volume_name_prefix.clone();
-    if !names::is_object_name(&format!("{prefix}-{}", "0".repeat(uid_length.unwrap_or(UID_LENGTH)))) {
+    if !is_dns_subdomain(&format!("{prefix}-{}", "0".repeat(uid_length.unwrap_or(UID_LENGTH)))) {
         return Err(Exit::usage(format!(
             "--volume-name-prefix: {prefix:?} cannot start a PV's name, which has at most 253 lower-case \
              letters, digits, '-' and '.', with a letter or digit first and on both sides of each '.'"
@@ -143,7 +144,7 @@ fn capacity(flags: &CapacityFlags, host: &Host, limits: &mut Limits) -> Result<O
         return Ok(None);
     }
     let namespace = host.required("NAMESPACE", "--enable-capacity")?;
-    if !names::is_namespace(&namespace) {
+    if !is_dns_label(&namespace) {
         return Err(Exit::usage(format!("NAMESPACE: {namespace:?} is not a valid namespace")));
     }
     let owner = match flags.capacity_ownerref_level {

@@ -1,6 +1,7 @@
 //! Flag values as Go spells them.
 
 use crate::config::{JournalMode, RecoveredVolumes};
+use crate::plan::syntax;
 
 const UNITS: [(&str, i128); 8] = [
     ("ns", 1),
@@ -26,11 +27,7 @@ pub type Pairs<T> = Vec<(String, T)>;
 type Parsed<T> = Result<T, &'static str>;
 
 pub fn boolean(text: &str) -> Parsed<bool> {
-    match text {
-        "1" | "t" | "T" | "true" | "TRUE" | "True" => Ok(true),
-        "0" | "f" | "F" | "false" | "FALSE" | "False" => Ok(false),
-        _ => Err("expected true or false"),
-    }
+    syntax::boolean(text).ok_or("expected true or false")
 }
 
 pub fn duration(text: &str) -> Parsed<Nanos> {

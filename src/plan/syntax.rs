@@ -1,4 +1,4 @@
-//! Kubernetes' rules for names and labels.
+//! Kubernetes' rules for names, labels and booleans.
 
 pub fn is_dns_label(text: &str) -> bool {
     text.len() <= 63 && is_dns_word(text)
@@ -22,6 +22,15 @@ pub fn is_label_value(text: &str) -> bool {
 /// One or more ASCII digits, without a sign.
 pub fn is_digits(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+/// As Go's `strconv.ParseBool` reads it.
+pub fn boolean(text: &str) -> Option<bool> {
+    match text {
+        "1" | "t" | "T" | "true" | "TRUE" | "True" => Some(true),
+        "0" | "f" | "F" | "false" | "FALSE" | "False" => Some(false),
+        _ => None,
+    }
 }
 
 fn is_dns_word(text: &str) -> bool {

@@ -2,7 +2,7 @@
 
 use super::protection::is_readable;
 use crate::model::{Claim, Snapshot, SnapshotContent, names};
-use crate::plan::quantity;
+use crate::plan::{quantity, syntax};
 
 const ALLOW_MODE_CHANGE: &str = "snapshot.storage.kubernetes.io/allow-volume-mode-change";
 
@@ -78,11 +78,11 @@ fn check_mode(claim: &Claim, content: &SnapshotContent) -> Result<(), String> {
     let modes = content.spec.source_volume_mode.as_ref().zip(claim.spec.volume_mode.as_ref());
     let Some((source_mode, _)) = modes.filter(|(source, wanted)| source != wanted) else { return Ok(()) };
     let cause = match content.metadata.annotation(ALLOW_MODE_CHANGE) {
-        Some("1" | "t" | "T" | "true" | "TRUE" | "True") => return Ok(()),
-        Some("0" | "f" | "F" | "false" | "FALSE" | "False") => format!("{ALLOW_MODE_CHANGE} is set to false"),
-        Some(other) => {
-            format!("failed to convert {other:?} to a boolean in the annotation {ALLOW_MODE_CHANGE}")
-        }
+        Some(text) => match syntax::boolean(text) {
+            Some(true) => return Ok(()),
+            Some(false) => format!("{ALLOW_MODE_CHANGE} is set to false"),
+            None => format!("failed to convert {text:?} to a boolean in the annotation {ALLOW_MODE_CHANGE}"),
+        },
         None => format!("{ALLOW_MODE_CHANGE} annotation is not present"),
     };
     Err(format!(
