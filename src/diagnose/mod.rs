@@ -11,6 +11,7 @@ mod reader;
 mod rehearse;
 mod render;
 mod report;
+mod traces;
 mod words;
 
 use std::process::ExitCode;

@@ -11,8 +11,9 @@ use crate::cluster::lease_names::Owner;
 use crate::cluster::status::Status;
 use crate::config::{Config, JournalMode};
 use crate::diagnose::drivers::{Drivers, driver_for, meant_by, respell};
-use crate::diagnose::leases::Traces;
+use crate::diagnose::leases::page_count;
 use crate::diagnose::report::{Finding, Who};
+use crate::diagnose::traces::Traces;
 use crate::diagnose::words::{count, quoted, some_of};
 use crate::driver::Profile;
 use crate::journal::page::Page;
@@ -103,14 +104,6 @@ pub fn lease(config: &Config, traces: &Traces) -> Vec<Finding> {
     [without_leader].into_iter().chain(traces.status.iter().flat_map(|_| traces.health())).collect()
 }
 
-fn page_at<'a>(leases: &'a [Lease], owner: &Owner, index: usize) -> Option<&'a Lease> {
-    leases.iter().find(|lease| lease.metadata.name == Some(owner.page(index)))
-}
-
-pub fn page_count(leases: &[Lease], owner: &Owner) -> usize {
-    page_at(leases, owner, 0).and_then(|lease| Page::read(lease).ok()).map_or(1, |page| page.header.pages)
-}
-
 pub fn journal(config: &Config, owner: &Owner, leases: &[Lease], lacks_rights: bool) -> Finding {
     const RISK: &str = "a restart in mid-request can leak a volume";
     let out_of_use = |cause: String| match config.journal {
@@ -126,8 +119,9 @@ pub fn journal(config: &Config, owner: &Owner, leases: &[Lease], lacks_rights: b
         return out_of_use("the sidecar may not write its pages".into());
     }
     let mut records = Vec::new();
-    for index in 0..page_count(leases, owner) {
-        match page_at(leases, owner, index).map(Page::read) {
+    let page_at = |index| leases.iter().find(|lease| lease.metadata.name == Some(owner.page(index)));
+    for index in 0..page_at(0).and_then(page_count).unwrap_or(1) {
+        match page_at(index).map(Page::read) {
             Some(Ok(page)) => records.extend(page.records),
             Some(Err(why)) => {
                 return out_of_use(format!("the page {} is unusable ({why})", owner.page(index)));

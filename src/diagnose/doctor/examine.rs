@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use futures::future::{OptionFuture, join_all};
+use futures::future::OptionFuture;
 use http::Method;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
@@ -15,9 +15,10 @@ use crate::cluster::lease_names::Owner;
 use crate::cluster::{ApiResult, Fault, Scope, resource_path};
 use crate::config::Config;
 use crate::diagnose::drivers::Drivers;
-use crate::diagnose::leases::Traces;
+use crate::diagnose::leases;
 use crate::diagnose::reader::Reader;
 use crate::diagnose::report::{Finding, Report, Status};
+use crate::diagnose::traces::Traces;
 use crate::diagnose::words::count;
 use crate::driver::{Endpoint, Profile};
 use crate::model::{Class, Key, Lease};
@@ -203,13 +204,9 @@ impl Patient {
         if !listed.as_ref().is_err_and(|error| error.fault == Fault::Forbidden) {
             return listed;
         }
-        let read =
-            async |name: String| reader.get::<Lease>(&Key::new(&self.config.lease_namespace, name)).await;
-        let mut leases: Vec<Lease> = read(owner.page(0)).await?.into_iter().collect();
-        let names = (1..checks::page_count(&leases, owner)).map(|index| owner.page(index));
-        for lease in join_all(names.chain([owner.election(), owner.status()]).map(read)).await {
-            leases.extend(lease?);
-        }
+        let namespace = &self.config.lease_namespace;
+        let mut leases = leases::by_name(reader, namespace, owner).await?;
+        leases.extend(reader.get::<Lease>(&Key::new(namespace, owner.election())).await?);
         Ok(leases)
     }
 }

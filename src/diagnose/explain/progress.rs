@@ -4,8 +4,8 @@ use super::claim::describe;
 use super::consumer::pods_of;
 use super::inputs::Inputs;
 use super::scene::Scene;
-use crate::diagnose::leases::Traces;
 use crate::diagnose::report::{Finding, Who};
+use crate::diagnose::traces::Traces;
 use crate::diagnose::words::{age, quoted};
 use crate::model::Claim;
 

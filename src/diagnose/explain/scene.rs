@@ -7,12 +7,13 @@ use k8s_openapi::jiff::Timestamp;
 
 use super::inputs::Inputs;
 use crate::cluster::status::Status;
-use crate::cluster::{ApiResult, Fault, Scope};
+use crate::cluster::{ApiResult, Scope};
 use crate::diagnose::drivers::{Drivers, driver_for};
-use crate::diagnose::leases::Traces;
+use crate::diagnose::leases::{self, intents_in};
 use crate::diagnose::objects::{Pod, Remark};
 use crate::diagnose::reader::Reader;
-use crate::journal::page::{Page, Record};
+use crate::diagnose::traces::Traces;
+use crate::journal::page::Record;
 use crate::model::{Claim, Class, Lease};
 use crate::view::Nodes;
 
@@ -47,7 +48,7 @@ impl Scene {
         let (classes, drivers, leases, pods, remarks) = tokio::join!(
             reader.list(&all, |_| true),
             Drivers::read(reader),
-            read_leases(reader),
+            leases::everywhere(reader),
             reader.objects(namespace, "status.phase=Pending"),
             reader.remarks(namespace, &about),
         );
@@ -112,24 +113,4 @@ impl Scene {
     pub fn remarks_on(&self, claim: &Claim) -> impl Iterator<Item = &Remark> {
         self.remarks.iter().flatten().rev().filter(|remark| remark.about_uid == claim.metadata.uid)
     }
-}
-
-/// All but the nodes' heartbeats, and when they were read. The sidecar's own account sees one namespace only.
-pub async fn read_leases(reader: &Reader) -> ApiResult<(Vec<Lease>, Timestamp)> {
-    let now = Timestamp::now();
-    let leases = match reader.objects("", "metadata.namespace!=kube-node-lease").await {
-        Err(error) if error.fault == Fault::Forbidden => {
-            let nearby = reader.objects(reader.client.default_namespace(), "").await;
-            nearby
-                .ok()
-                .filter(|all: &Vec<Lease>| all.iter().any(|each| Status::read(each).is_some()))
-                .ok_or(error)
-        }
-        other => other,
-    };
-    Ok((leases?, now))
-}
-
-pub fn intents_in(leases: &[Lease]) -> Vec<Record> {
-    leases.iter().filter_map(|lease| Page::read(lease).ok()).flat_map(|page| page.records).collect()
 }

@@ -3,13 +3,13 @@
 use k8s_openapi::jiff::Timestamp;
 
 use super::progress::GRACE;
-use super::scene::{intents_in, read_leases};
 use crate::cluster::{ApiResult, Scope};
 use crate::diagnose::drivers::driver_for;
-use crate::diagnose::leases::Traces;
+use crate::diagnose::leases::{self, intents_in};
 use crate::diagnose::objects::Remark;
 use crate::diagnose::reader::Reader;
 use crate::diagnose::report::{Finding, Report, Who};
+use crate::diagnose::traces::Traces;
 use crate::diagnose::words::{age, quoted};
 use crate::model::{Attachment, Key, Volume, names};
 use crate::plan::ownership::Ownership;
@@ -31,8 +31,11 @@ pub async fn explain(reader: &Reader, name: &str) -> Report {
     };
     let (all, about) = (Scope::default(), format!("involvedObject.uid={}", volume.metadata.uid));
     let attaches = |each: &Attachment| each.spec.source.persistent_volume_name.as_deref() == Some(name);
-    let (attachments, leases, remarks) =
-        tokio::join!(reader.list(&all, attaches), read_leases(reader), reader.remarks("default", &about));
+    let (attachments, leases, remarks) = tokio::join!(
+        reader.list(&all, attaches),
+        leases::everywhere(reader),
+        reader.remarks("default", &about)
+    );
     let (now, has_intent, sidecar) = match leases {
         Ok((leases, now)) => {
             let has_intent = intents_in(&leases).iter().any(|record| record.intent.volume == name);

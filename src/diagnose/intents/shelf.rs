@@ -2,9 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use futures::future::try_join_all;
+
 use crate::cluster::lease_names::{Owner, ROLE_LABEL};
 use crate::cluster::status::Status;
-use crate::cluster::{ApiResult, Fault, Scope};
+use crate::cluster::{Fault, Scope};
+use crate::diagnose::leases;
 use crate::diagnose::reader::Reader;
 use crate::diagnose::report::{Finding, Report, Who};
 use crate::diagnose::words::quoted;
@@ -53,7 +56,9 @@ impl Shelf {
         let scope = Scope { namespace: Some(place.namespace.clone()), ..Scope::default() };
         let leases = match reader.list(&scope, |_| true).await {
             Err(error) if error.fault == Fault::Forbidden && place.driver.is_some() => {
-                by_name(reader, place).await
+                let owners = place.owners();
+                let reads = owners.iter().map(|owner| leases::by_name(reader, &place.namespace, owner));
+                try_join_all(reads).await.map(|leases| leases.concat())
             }
             listed => listed,
         };
@@ -98,28 +103,4 @@ impl Shelf {
 
 fn page_names(owner: Owner) -> impl Iterator<Item = String> {
     (0..MOST_PAGES).map(move |index| owner.page(index))
-}
-
-/// For a reader who may get Leases and not list them.
-async fn by_name(reader: &Reader, place: &Place) -> ApiResult<Vec<Lease>> {
-    let mut leases = Vec::new();
-    for owner in place.owners() {
-        let get = async |name: &str| reader.get::<Lease>(&Key::new(&place.namespace, name)).await;
-        leases.extend(get(&owner.status()).await?);
-        // Without the first page the count is lost, so the others are looked for one by one.
-        let mut counted = None;
-        for (index, name) in page_names(owner).enumerate() {
-            let lease = get(&name).await?;
-            if index == 0 {
-                counted =
-                    lease.as_ref().and_then(|lease| Page::read(lease).ok()).map(|page| page.header.pages);
-            }
-            let is_last = counted.map_or(index > 0 && lease.is_none(), |pages| index + 1 >= pages);
-            leases.extend(lease);
-            if is_last {
-                break;
-            }
-        }
-    }
-    Ok(leases)
 }
