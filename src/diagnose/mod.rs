@@ -4,6 +4,7 @@ mod doctor;
 mod drivers;
 mod explain;
 mod intents;
+mod kubectl;
 mod leases;
 mod objects;
 mod options;

@@ -2,6 +2,7 @@
 
 use k8s_openapi::jiff::Timestamp;
 
+use super::kubectl;
 use super::objects::Pod;
 use super::reader::Reader;
 use super::report::{Finding, Who};
@@ -124,13 +125,11 @@ impl Traces {
 
     fn pods_command(&self) -> String {
         match (self.known_pod(), self.namespace.as_str()) {
-            (Some(pod), namespace) => {
-                format!("kubectl describe pod {} -n {}", quoted(pod), quoted(namespace))
-            }
+            (Some(pod), namespace) => kubectl::describe("pod", &Key::new(namespace, pod)),
             (None, "") => {
                 "kubectl get deployments,statefulsets,daemonsets -A -o wide | grep provisioner".into()
             }
-            (None, namespace) => format!("kubectl get pods -n {} -o wide", quoted(namespace)),
+            (None, namespace) => kubectl::list_pods(namespace),
         }
     }
 

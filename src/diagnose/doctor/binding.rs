@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, Subject};
 
-use super::rights::Account;
+use super::account::Account;
 use crate::diagnose::reader::Reader;
 use crate::diagnose::report::Finding;
 use crate::diagnose::words::some_of;

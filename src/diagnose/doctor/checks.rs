@@ -1,16 +1,11 @@
 //! The checks of `doctor` that need no further reads.
 
-use std::collections::BTreeSet;
-
-use k8s_openapi::jiff::Timestamp;
-
 use super::workload::Workload;
 use crate::cluster::ApiResult;
-use crate::cluster::election::holder;
 use crate::cluster::lease_names::Owner;
-use crate::cluster::status::Status;
 use crate::config::{Config, JournalMode};
 use crate::diagnose::drivers::{Drivers, driver_for, meant_by, respell};
+use crate::diagnose::kubectl;
 use crate::diagnose::leases::page_count;
 use crate::diagnose::report::{Finding, Who};
 use crate::diagnose::traces::Traces;
@@ -36,7 +31,7 @@ pub fn driver(config: &Config, handshake: Option<&Result<Profile, String>>) -> F
         Some(Err(cause)) => {
             let advice = "read the log of the driver's container, and check that both containers mount the \
                           socket's folder and that --csi-address names the driver's socket.";
-            let command = format!("kubectl get pods -n {} -o wide", quoted(&config.lease_namespace));
+            let command = kubectl::list_pods(&config.lease_namespace);
             return Finding::fail("driver", "DriverUnavailable", cause).fix(
                 Who::Administrator,
                 advice,
@@ -62,32 +57,6 @@ pub fn driver(config: &Config, handshake: Option<&Result<Profile, String>>) -> F
         "DriverReady",
         format!("{} is ready at {path}, with {}", profile.name, has.join(", ")),
     )
-}
-
-/// The one driver that has worked from this host, else that the pod mentions, else that has Leases here.
-pub fn guess_driver(
-    known: BTreeSet<&str>,
-    leases: &[Lease],
-    now: Timestamp,
-    host: &str,
-    pod_text: &str,
-) -> Option<String> {
-    let statuses: Vec<Status> = leases.iter().filter_map(Status::read).collect();
-    let mut names = known;
-    names.extend(statuses.iter().map(|status| status.owner.driver.as_str()));
-    let traces = |name: &str| Traces::find(leases, now, name, None);
-    let clues: [&dyn Fn(&str) -> bool; 3] = [
-        &|name| {
-            statuses.iter().any(|each| each.owner.driver == name && each.host.starts_with(host))
-                || traces(name).election.is_some_and(|lease| holder(&lease).starts_with(host))
-        },
-        &|name| name.contains('.') && pod_text.contains(name),
-        &|name| traces(name).exist(),
-    ];
-    clues.into_iter().find_map(|fits| match names.iter().filter(|name| fits(name)).collect::<Vec<_>>()[..] {
-        [only] => Some((*only).to_owned()),
-        _ => None,
-    })
 }
 
 pub fn lease(config: &Config, traces: &Traces) -> Vec<Finding> {

@@ -5,14 +5,14 @@ use std::time::Duration;
 use futures::future::OptionFuture;
 use http::Method;
 use k8s_openapi::jiff::Timestamp;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::time::timeout;
 
-use super::rights::{self, Account};
+use super::account::Account;
 use super::workload::{ANY_NODE, Workload};
-use super::{binding, changes, checks};
+use super::{binding, changes, checks, guess, rights};
 use crate::cluster::lease_names::Owner;
-use crate::cluster::{ApiResult, Fault, Scope, resource_path};
+use crate::cluster::{ApiResult, Fault, Scope};
 use crate::config::Config;
 use crate::diagnose::drivers::Drivers;
 use crate::diagnose::leases;
@@ -112,13 +112,7 @@ impl Patient {
                 Ok(Account::Service(Key::new(&workload.key.namespace, &workload.account)))
             }
             Some(_) => Err("the sidecar has a kubeconfig of its own".into()),
-            None => {
-                let path = resource_path("authentication.k8s.io", "v1", "selfsubjectreviews", "", None);
-                let body = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
-                let review = reader.json::<Value>(Method::POST, path, Some(&body)).await;
-                let review = review.map_err(|error| error.message)?;
-                Ok(Account::named(review["status"]["userInfo"]["username"].as_str().unwrap_or_default()))
-            }
+            None => Account::own(reader).await.map_err(|error| error.message),
         }
     }
 
@@ -128,7 +122,7 @@ impl Patient {
         let mut names = survey.drivers.names();
         names.extend(survey.classes.iter().flatten().map(|class| class.provisioner.as_str()));
         let leases = survey.leases.as_deref().unwrap_or_default();
-        self.driver.clone().or_else(|| checks::guess_driver(names, leases, survey.now, &host, text))
+        self.driver.clone().or_else(|| guess::driver(names, leases, survey.now, &host, text))
     }
 
     async fn check_cluster(

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::json;
 
-use super::rights::Account;
+use super::account::Account;
 use crate::cluster::Right;
 use crate::cluster::lease_names::clean;
 use crate::model::Kind;

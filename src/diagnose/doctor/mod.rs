@@ -1,9 +1,11 @@
 //! `doctor`: whether a sidecar with these flags, this driver and this account can work.
 
+mod account;
 mod binding;
 mod changes;
 mod checks;
 mod examine;
+mod guess;
 mod manifest;
 mod rights;
 mod workload;

@@ -3,58 +3,24 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures::future::join_all;
-use http::Method;
-use serde_json::{Value, json};
 
+use super::account::Account;
 use super::manifest;
 use crate::cluster::lease_names::Owner;
 use crate::cluster::needs::{Need, needs};
-use crate::cluster::{ApiResult, Backend, Fault, Right, resource_path};
+use crate::cluster::{ApiResult, Backend, Fault, Right};
 use crate::config::Config;
 use crate::diagnose::drivers::{Drivers, driver_for};
 use crate::diagnose::reader::Reader;
 use crate::diagnose::report::{Finding, Who};
 use crate::diagnose::words::some_of;
 use crate::driver::Profile;
-use crate::model::{Class, Key, Kind, Meta};
+use crate::model::{Class, Kind, Meta};
 use crate::plan::secrets;
 use crate::plan::topology::Nodes;
 
 /// The cost of a right that is required or useless, depending on a driver that we could not ask.
 const PERHAPS_ALL: &str = "all provisioning, if the driver has topology or attaches volumes";
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Account {
-    Service(Key),
-    User(String),
-}
-
-impl Account {
-    pub fn named(user: &str) -> Self {
-        match user.strip_prefix("system:serviceaccount:").and_then(|rest| rest.split_once(':')) {
-            Some((namespace, name)) => Self::Service(Key::new(namespace, name)),
-            None => Self::User(user.into()),
-        }
-    }
-
-    pub fn user(&self) -> String {
-        match self {
-            Self::Service(Key { namespace, name }) => format!("system:serviceaccount:{namespace}:{name}"),
-            Self::User(name) => name.clone(),
-        }
-    }
-
-    fn groups(&self) -> Vec<String> {
-        let mut groups = vec!["system:authenticated".to_owned()];
-        if let Self::Service(key) = self {
-            groups.extend([
-                "system:serviceaccounts".into(),
-                format!("system:serviceaccounts:{}", key.namespace),
-            ]);
-        }
-        groups
-    }
-}
 
 pub fn wanted(
     config: &Config,
@@ -132,7 +98,7 @@ pub async fn lacking(
     account: Option<&Account>,
 ) -> Result<Vec<Need>, Finding> {
     let ask = async |need: &Need| match account {
-        Some(account) => may(reader, account, &need.right).await,
+        Some(account) => account.may(reader, &need.right).await,
         None => reader.in_time(reader.client.may(&need.right)).await,
     };
     let answers: ApiResult<Vec<bool>> = join_all(wanted.iter().map(ask)).await.into_iter().collect();
@@ -145,20 +111,6 @@ pub async fn lacking(
         _ => Finding::unread("rights", "the sidecar's rights", &error),
     })?;
     Ok(wanted.into_iter().zip(answers).filter(|(_, is_held)| !is_held).map(|(need, _)| need).collect())
-}
-
-async fn may(
-    reader: &Reader,
-    account: &Account,
-    Right { kind, verb, namespace, name }: &Right,
-) -> ApiResult<bool> {
-    let (group, resource) = (kind.resource().group, kind.resource().plural);
-    let action =
-        json!({"verb": verb, "group": group, "resource": resource, "namespace": namespace, "name": name});
-    let spec = json!({"user": account.user(), "groups": account.groups(), "resourceAttributes": action});
-    let body = json!({"apiVersion": "authorization.k8s.io/v1", "kind": "SubjectAccessReview", "spec": spec});
-    let path = resource_path("authorization.k8s.io", "v1", "subjectaccessreviews", "", None);
-    Ok(reader.json::<Value>(Method::POST, path, Some(&body)).await?["status"]["allowed"] == true)
 }
 
 pub fn lost_cluster_role(lacks: &[Need]) -> bool {

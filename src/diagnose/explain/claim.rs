@@ -1,10 +1,11 @@
 //! The walk from a claim to its PV. The first blocker on the way is the verdict.
 
 use super::scene::Scene;
-use super::{class, consumer, progress};
+use super::{class, consumer, progress, request};
 use crate::diagnose::drivers::driver_for;
+use crate::diagnose::kubectl;
 use crate::diagnose::report::{Finding, Report, Who};
-use crate::diagnose::words::{age, quoted};
+use crate::diagnose::words::age;
 use crate::model::{Claim, Meta};
 
 pub fn judge(claim: &Claim, scene: &Scene) -> Report {
@@ -45,7 +46,7 @@ pub fn judge(claim: &Claim, scene: &Scene) -> Report {
 
     if let Some(driver) = provisioner.map(driver_for) {
         evidence.extend(consumer::node(claim, driver, scene));
-        evidence.extend(inputs.into_iter().flat_map(|inputs| inputs.findings(claim, driver)));
+        evidence.extend(request::findings(claim, driver, scene));
     }
     if let Some(binding) = inputs.and_then(|inputs| progress::binding(claim, inputs, waited)) {
         return Report::of(evidence, binding);
@@ -67,7 +68,7 @@ fn settled(claim: &Claim, scene: &Scene) -> Option<Finding> {
         return Some(Finding::fail("claim", "ClaimTerminating", message).fix(
             Who::Owner,
             advice,
-            describe(claim),
+            kubectl::describe_claim(claim),
         ));
     }
     match claim.status.phase.as_str() {
@@ -79,13 +80,4 @@ fn settled(claim: &Claim, scene: &Scene) -> Option<Finding> {
         }
         _ => None,
     }
-}
-
-/// The claim as kubectl's arguments.
-pub fn argument(claim: &Claim) -> String {
-    format!("pvc {} -n {}", quoted(&claim.metadata.name), quoted(&claim.metadata.namespace))
-}
-
-pub fn describe(claim: &Claim) -> String {
-    format!("kubectl describe {}", argument(claim))
 }

@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
-use super::claim::argument;
 use super::scene::Scene;
 use crate::diagnose::drivers::{driver_for, meant_by, respell};
+use crate::diagnose::kubectl;
 use crate::diagnose::report::{Finding, Who};
 use crate::diagnose::words::quoted;
 use crate::model::{Claim, Class};
@@ -63,7 +63,11 @@ fn no_class(claim: &Claim, scene: &Scene) -> Finding {
     match scene.classes.as_deref() {
         Ok([only]) => {
             let patch = json!({"spec": {"storageClassName": only.metadata.name}}).to_string();
-            let command = format!("kubectl patch {} \\\n  -p {}", argument(claim), quoted(&patch));
+            let command = format!(
+                "kubectl patch {} \\\n  -p {}",
+                kubectl::object("pvc", &claim.metadata.key()),
+                quoted(&patch)
+            );
             finding.fix(Who::Owner, "name the cluster's one class. The claim can stay.", command)
         }
         _ => {

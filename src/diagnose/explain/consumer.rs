@@ -1,11 +1,11 @@
 //! Late binding: the pod that a claim waits for, and the node that was chosen for it.
 
-use super::claim::argument;
 use super::scene::Scene;
+use crate::diagnose::kubectl;
 use crate::diagnose::objects::Pod;
 use crate::diagnose::report::{Finding, Who};
 use crate::diagnose::words::quoted;
-use crate::model::{Claim, names};
+use crate::model::{Claim, Key, names};
 use crate::plan::in_tree::Plugin;
 use crate::plan::topology::{self, Nodes, Wish};
 
@@ -65,7 +65,7 @@ fn bypassing(claim: &Claim, pod: &str, node: &str) -> Finding {
     Finding::fail("pod", "PodBypassesScheduler", message).fix(
         Who::Owner,
         "use a nodeSelector in place of nodeName. For this once, pick the node by hand:",
-        format!("kubectl annotate {} \\\n  {choice}", argument(claim)),
+        format!("kubectl annotate {} \\\n  {choice}", kubectl::object("pvc", &claim.metadata.key())),
     )
 }
 
@@ -73,7 +73,7 @@ fn unscheduled(claim: &Claim, pod: &Pod) -> Finding {
     let name = name_of(pod);
     let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
     let refusal = conditions.find(|each| each.type_ == "PodScheduled" && each.status == "False");
-    let command = format!("kubectl describe pod {} -n {}", quoted(name), quoted(&claim.metadata.namespace));
+    let command = kubectl::describe("pod", &Key::new(&claim.metadata.namespace, name));
     match refusal.and_then(|refusal| refusal.message.as_ref().or(refusal.reason.as_ref())) {
         Some(cause) => {
             Finding::fail("pod", "PodUnschedulable", format!("the pod {name} cannot be scheduled: {cause}"))
@@ -98,7 +98,11 @@ pub fn node(claim: &Claim, driver: &str, scene: &Scene) -> Option<Finding> {
         }
     };
     if nodes.term(node, &[]).is_none() {
-        let command = format!("kubectl annotate {} \\\n  {}-", argument(claim), names::SELECTED_NODE);
+        let command = format!(
+            "kubectl annotate {} \\\n  {}-",
+            kubectl::object("pvc", &claim.metadata.key()),
+            names::SELECTED_NODE
+        );
         let finding =
             Finding::fail("node", "NodeNotFound", format!("the selected node {node} does not exist"));
         return Some(finding.fix(Who::Owner, "hand the claim back to the scheduler.", command));

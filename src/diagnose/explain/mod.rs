@@ -5,6 +5,7 @@ mod class;
 mod consumer;
 mod inputs;
 mod progress;
+mod request;
 mod scene;
 mod summary;
 mod volume;

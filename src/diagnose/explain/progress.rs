@@ -1,13 +1,13 @@
 //! How far a claim has got once nothing stands in its way: its intent, the last error, and its PV.
 
-use super::claim::describe;
 use super::consumer::pods_of;
 use super::inputs::Inputs;
 use super::scene::Scene;
+use crate::diagnose::kubectl;
 use crate::diagnose::report::{Finding, Who};
 use crate::diagnose::traces::Traces;
 use crate::diagnose::words::{age, quoted};
-use crate::model::Claim;
+use crate::model::{Claim, Key};
 
 /// In seconds. A controller that works has said or done something by then.
 pub const GRACE: i64 = 60;
@@ -54,7 +54,7 @@ pub fn last_error(claim: &Claim, scene: &Scene) -> Finding {
         ),
     };
     let message = format!("{} ago: {}", age(scene.now.as_second() - last.at), last.message);
-    Finding::fail("events", reason, message).fix(Who::Administrator, advice, describe(claim))
+    Finding::fail("events", reason, message).fix(Who::Administrator, advice, kubectl::describe_claim(claim))
 }
 
 /// `None` if there is no PV for the claim.
@@ -71,7 +71,7 @@ pub fn binding(claim: &Claim, inputs: &Inputs, waited: i64) -> Option<Finding> {
     if let Some(other) = other {
         let message =
             format!("the PV {name} is reserved for another claim, {}/{}", other.namespace, other.name);
-        let command = format!("kubectl describe pv {}", quoted(name));
+        let command = kubectl::describe("pv", &Key::global(name));
         return Some(Finding::fail("pv", "VolumeTaken", message).fix(
             Who::Owner,
             "create the claim again.",
@@ -91,7 +91,7 @@ pub fn binding(claim: &Claim, inputs: &Inputs, waited: i64) -> Option<Finding> {
         "VolumeNotBound",
         format!("the PV {name} exists, but Kubernetes has not bound it"),
     );
-    Some(finding.fix(Who::Administrator, advice, describe(claim)))
+    Some(finding.fix(Who::Administrator, advice, kubectl::describe_claim(claim)))
 }
 
 pub fn missing_volume(claim: &Claim) -> Finding {

@@ -5,6 +5,7 @@ use k8s_openapi::jiff::Timestamp;
 use super::progress::GRACE;
 use crate::cluster::{ApiResult, Scope};
 use crate::diagnose::drivers::driver_for;
+use crate::diagnose::kubectl;
 use crate::diagnose::leases::{self, intents_in};
 use crate::diagnose::objects::Remark;
 use crate::diagnose::reader::Reader;
@@ -107,8 +108,7 @@ fn finalizer(finalizer: &str, volume: &Volume) -> Finding {
                 }
                 false => "the PV works on, and goes with its claim.",
             };
-            let command =
-                format!("kubectl describe pvc {} -n {}", quoted(&claim.name), quoted(&claim.namespace));
+            let command = kubectl::describe("pvc", &Key::new(&claim.namespace, &claim.name));
             Finding::fail("finalizer", "VolumeInUse", message).fix(Who::Owner, advice, command)
         }
         ("kubernetes.io/pv-protection" | "kubernetes.io/pv-controller", _) => {
@@ -148,7 +148,7 @@ fn attachment(facts: &Facts) -> Finding {
             Finding::fail("node", "StillAttached", message).fix(
                 Who::Administrator,
                 "see what keeps it from being detached.",
-                format!("kubectl describe volumeattachment {}", quoted(&first.metadata.name)),
+                kubectl::describe("volumeattachment", &Key::global(&first.metadata.name)),
             )
         }
     }
@@ -166,6 +166,6 @@ fn last_error(facts: &Facts) -> Finding {
     Finding::fail("events", "DeletionFailed", message).fix(
         Who::Administrator,
         "remove the cause that the message names. The sidecar tries again by itself.",
-        format!("kubectl describe pv {}", quoted(&facts.volume.metadata.name)),
+        kubectl::describe("pv", &Key::global(&facts.volume.metadata.name)),
     )
 }
