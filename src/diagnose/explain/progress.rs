@@ -15,7 +15,7 @@ pub const GRACE: i64 = 60;
 /// `None` if the journal has none for the claim, or if there is no journal to be seen.
 pub fn intent(claim: &Claim, scene: &Scene) -> Option<Finding> {
     let record = scene.intent_of(claim)?;
-    let (volume, since) = (&record.intent.volume, age(scene.now.as_second() - record.opened));
+    let (volume, since) = (&record.intent.volume, age(scene.now.as_second().saturating_sub(record.opened)));
     let Some(cause) = &record.marks.parked else {
         let message =
             format!("the request for {volume} has been open for {since}, and is repeated until answered");
