@@ -58,8 +58,10 @@ pub fn doubts(shelf: &Shelf) -> Vec<Finding> {
             let message = format!("{whose} runs with --journal=off, so only its memory holds its requests");
             return Some(Finding::unknown("journal", "JournalOff", message));
         }
-        let note = status.notes.iter().find(|note| note.starts_with("journal: out of use"))?;
-        Some(Finding::unknown("journal", "JournalOutOfUse", format!("{whose} says: {note}")))
+        // With --journal=required it is a fault, and otherwise a note.
+        let mut concerns = status.faults.iter().chain(&status.notes);
+        let concern = concerns.find(|each| each.starts_with("journal: out of use"))?;
+        Some(Finding::unknown("journal", "JournalOutOfUse", format!("{whose} says: {concern}")))
     });
     unusable.chain(out_of_use).collect()
 }
@@ -137,5 +139,27 @@ impl<'a> Entry<'a> {
                 .then(|| "  suspect: without its claim, the volume is saved with policy Retain".into()),
         ];
         lines.into_iter().flatten().collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::status::Status;
+    use crate::journal::page::Page;
+    use crate::model::Key;
+
+    #[test]
+    fn an_empty_page_proves_nothing_while_the_journal_is_out_of_use() {
+        let reason = |status| {
+            let page = Stored { key: Key::default(), uid: None, page: Page::default() };
+            let shelf = Shelf { pages: vec![page], statuses: vec![status], ..Shelf::default() };
+            let place = Place { namespace: "system".into(), driver: None, node: None };
+            report(&place, &shelf, &BTreeMap::new(), 0).reason
+        };
+        let outage = || vec!["journal: out of use, for some cause".to_owned()];
+        assert_eq!(reason(Status::default()), "NoIntents");
+        assert_eq!(reason(Status { notes: outage(), ..Status::default() }), "JournalOutOfUse");
+        assert_eq!(reason(Status { faults: outage(), ..Status::default() }), "JournalOutOfUse");
     }
 }
