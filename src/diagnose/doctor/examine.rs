@@ -149,7 +149,7 @@ impl Patient {
             Ok(lacks) => evidence.extend(rights::findings(config, lacks, account.as_ref().ok(), owner)),
             Err(finding) => evidence.push(finding.clone()),
         }
-        evidence.extend(rights::unchecked(owner, profile, classes.as_deref().unwrap_or_default()));
+        evidence.extend(rights::unchecked(config, owner, profile, classes.as_deref().unwrap_or_default()));
         let lacks = lacks.unwrap_or_default();
         if let Some(account) = account.as_ref().ok().filter(|_| rights::lost_cluster_role(&lacks)) {
             evidence.extend(binding::check(reader, account).await);

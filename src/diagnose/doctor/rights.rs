@@ -9,7 +9,7 @@ use super::manifest;
 use crate::cluster::lease_names::Owner;
 use crate::cluster::needs::{Need, needs};
 use crate::cluster::{ApiResult, Backend, Fault, Right};
-use crate::config::Config;
+use crate::config::{Capacity, Config};
 use crate::diagnose::drivers::{Drivers, driver_for};
 use crate::diagnose::reader::Reader;
 use crate::diagnose::report::{Finding, Who};
@@ -61,11 +61,21 @@ fn fixed_secret(class: &Class) -> Option<Right> {
 }
 
 /// The rights that `wanted` cannot name.
-pub fn unchecked(owner: Option<&Owner>, profile: Option<&Profile>, classes: &[Class]) -> Vec<Finding> {
+pub fn unchecked(
+    config: &Config,
+    owner: Option<&Owner>,
+    profile: Option<&Profile>,
+    classes: &[Class],
+) -> Vec<Finding> {
     let mut skips = Vec::new();
     if profile.is_none() {
         let why = "those for snapshots and attributes classes depend on the driver's capabilities";
         skips.push(Finding::skip("rights", "CapabilitiesUnknown", why));
+    }
+    if let Some(Capacity { namespace, owner: Some((_, level)), .. }) = &config.capacity {
+        let above = if *level > 1 { ", and on each controller below the owner (replicasets)" } else { "" };
+        let why = format!("finding the capacity objects' owner needs get on pods in {namespace}{above}");
+        skips.push(Finding::skip("rights", "OwnerUnchecked", why));
     }
     let varies = |class: &&Class| {
         owner.is_some_and(|owner| owner.driver == driver_for(&class.provisioner))

@@ -4,6 +4,7 @@ use testkit::kind::{LEASE, NODE, PV};
 use testkit::{Call, Json, Kind, json, wait};
 
 use super::{ELECT, assert_says, evidence, examined, paste_fix, verdict};
+use crate::capacity::with_capacity;
 use crate::staging::{sidecar_deployment, sidecar_pod};
 use crate::{binary, world};
 
@@ -24,6 +25,14 @@ fn a_sound_set_up_is_fine_and_is_left_alone() {
     assert!(world.list(LEASE).is_empty() && world.driver.calls(Call::Create) == 0);
 
     assert_says(&examined(&world, &["--feature-gates=Topolgy=true"], "FlagsInvalid"), &["Topolgy"]);
+}
+
+#[test]
+fn the_rights_to_find_the_capacity_owner_are_named_as_unchecked() {
+    let world = world();
+    let doctor = world.program(binary()).args(&["doctor", "-o", "json", "--capacity-ownerref-level=2"]);
+    let report = with_capacity(&world, doctor.arg(world.csi_address())).run().json();
+    assert_says(evidence(&report, "OwnerUnchecked"), &["get on pods", "replicasets"]);
 }
 
 #[test]
