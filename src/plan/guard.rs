@@ -12,6 +12,9 @@ use crate::model::{Volume, names};
 /// Too short for anyone to have bound a volume, filled it, retained it and removed its PV.
 pub const MOMENT: Duration = Duration::from_secs(10);
 
+/// With fewer digits, a name such as `copy-1` would too often fit its claim's UID by chance.
+const SHORTEST_TELLING_UID: usize = 4;
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Verdict {
     /// The volume is the intent's alone, to save or delete as usual.
@@ -45,9 +48,10 @@ pub fn judge(driver: &str, intent: &Intent, disks: &[Disk], others: &[Rc<Volume>
 /// Whether a provisioner made this PV for the claim that it names, so that its id came from the driver.
 pub fn is_provisioned(volume: &Volume) -> bool {
     let meta = &volume.metadata;
-    let shortened = meta.name.rsplit('-').next().unwrap_or_default();
+    let shortened = meta.name.rsplit('-').next().filter(|end| end.len() >= SHORTEST_TELLING_UID);
     let is_named_after = |uid: &str| {
-        !uid.is_empty() && (meta.name.ends_with(uid) || uid.replace('-', "").starts_with(shortened))
+        let is_shortened = shortened.is_some_and(|start| uid.replace('-', "").starts_with(start));
+        !uid.is_empty() && (meta.name.ends_with(uid) || is_shortened)
     };
     meta.annotation(names::PROVISIONED_BY).is_some() && volume.claim_uid().is_some_and(is_named_after)
 }
