@@ -77,6 +77,16 @@ use_control_plane() {
   export KUBEBUILDER_ASSETS
 }
 
+# Becomes the test kit's program $1, with a control plane, the sidecar and the remaining arguments.
+exec_with_sidecar() {
+  local program
+  use_control_plane
+  CSI_PROVISIONER=$(sidecar)
+  export CSI_PROVISIONER
+  program=$(kit_program "$1")
+  exec "$program" "${@:2}"
+}
+
 # Runs the end-to-end test called $1. Cargo alone would also succeed if there were none of that name.
 one_test() {
   local report

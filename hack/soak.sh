@@ -4,8 +4,4 @@ set -euo pipefail
 # shellcheck source=hack/common.sh
 source "$(dirname "$0")/common.sh"
 
-use_control_plane
-CSI_PROVISIONER=$(sidecar)
-export CSI_PROVISIONER
-soak=$(kit_program soak)
-exec "$soak" "$@"
+exec_with_sidecar soak "$@"

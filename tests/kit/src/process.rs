@@ -67,23 +67,10 @@ impl Process {
     }
 
     pub fn sigterm(&self) {
-        self.signal(Signal::TERM);
-    }
-
-    /// Freezes the process, as a starved or swapped-out container would be.
-    pub fn pause(&self) {
-        self.signal(Signal::STOP);
-    }
-
-    pub fn resume(&self) {
-        self.signal(Signal::CONT);
-    }
-
-    fn signal(&self, signal: Signal) {
         let mut child = lock(&self.child);
         // The id of a reaped child may belong to a stranger by now.
         if matches!(child.try_wait(), Ok(None)) {
-            kill_process(Pid::from_child(&child), signal).expect("to signal our own child");
+            kill_process(Pid::from_child(&child), Signal::TERM).expect("to signal our own child");
         }
     }
 
@@ -103,10 +90,6 @@ impl Process {
         wait(&format!("{phrase:?} in {}", self.log.display()), || {
             self.log().lines().find(|line| line.contains(phrase)).map(str::to_owned)
         })
-    }
-
-    pub fn resident_mib(&self) -> f64 {
-        self.status_mib("VmRSS:").expect("a live process")
     }
 
     pub fn peak_mib(&self) -> f64 {

@@ -115,14 +115,9 @@ impl<'a> Launch<'a> {
     }
 
     /// Starts it in the background, adding an `--http-endpoint`.
-    pub fn start(self) -> Sidecar {
-        self.start_serving("--http-endpoint")
-    }
-
-    /// Like `start`, for a test of another flag that takes the address to listen on.
-    pub fn start_serving(mut self, flag: &str) -> Sidecar {
+    pub fn start(mut self) -> Sidecar {
         let port = Port::reserve();
-        self.command.arg(format!("{flag}={}", port.address()));
+        self.command.arg(format!("--http-endpoint={}", port.address()));
         let log = self.next_file("sidecar").with_extension("log");
         let sidecar = Sidecar(Arc::new((Process::spawn(&mut self.command, &log), port)));
         let mut sidecars = lock(&self.fleet.sidecars);

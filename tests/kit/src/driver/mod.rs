@@ -60,10 +60,6 @@ impl Driver {
         self.plugin.state().settings.capabilities.insert(capability);
     }
 
-    pub fn disable(&self, capability: Capability) {
-        self.plugin.state().settings.capabilities.remove(&capability);
-    }
-
     /// Applies `fault` to every such call until `heal`.
     pub fn inject(&self, call: Call, fault: Fault) {
         self.script(call, move |_| Some(fault));

@@ -86,10 +86,6 @@ impl World {
         self.change_rights(|rights| rights.retain(|&kind, _| role_for(kind) == ROLE));
     }
 
-    pub fn revoke_everything(&self) {
-        self.change_rights(Rights::clear);
-    }
-
     /// Goes back to the stock rights.
     pub fn restore_rights(&self) {
         self.change_rights(|rights| {
