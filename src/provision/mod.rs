@@ -23,8 +23,6 @@ mod reschedule;
 mod settle;
 mod source;
 
-use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use tokio::sync::Mutex;
@@ -97,17 +95,12 @@ struct Attempt<'a> {
 
 /// Returns once the queue is closed and the running attempts have ended.
 pub async fn serve(tenure: &Tenure) {
-    let (memories, turns) = (RefCell::new(BTreeMap::<Rc<str>, Memory>::new()), Turns::default());
-    let attempt = async |uid: Rc<str>| {
-        let memory = memories.borrow_mut().remove(&uid).unwrap_or_default();
+    let turns = Turns::default();
+    let attempt = async |uid: Rc<str>, memory: Memory| {
         let mut attempt = Attempt::new(tenure, &turns, uid, memory);
-        let next = attempt.run().await;
-        if next != Next::Done {
-            memories.borrow_mut().insert(attempt.uid, attempt.memory);
-        }
-        next
+        (attempt.run().await, attempt.memory)
     };
-    tenure.claims.serve(tenure.base.config.workers, &attempt).await;
+    tenure.claims.serve_with_memory(tenure.base.config.workers, &attempt).await;
 }
 
 impl<'a> Attempt<'a> {

@@ -90,10 +90,7 @@ impl Attempt<'_> {
     /// Only the whole list tells whether another PV has the same disk.
     fn require_listed_volumes(&self) -> Result<(), Hold> {
         let feed = &self.tenure.feeds.volumes;
-        match feed.is_listed() {
-            true => Ok(()),
-            false => Err(Hold { blocked: Blocked::Api, warning: feed.complaint(), next: Next::IDLE }),
-        }
+        if feed.is_listed() { Ok(()) } else { Err(Hold::feed(feed)) }
     }
 
     fn require_detached(&mut self, volume: &Volume) -> Result<(), Hold> {
@@ -107,7 +104,7 @@ impl Attempt<'_> {
         }
         self.listen(Topic::Feed(Kind::Attachment));
         let Some(node) = node.filter(|_| feed.is_current()) else {
-            return Err(Hold { blocked: Blocked::Api, warning: feed.complaint(), next: Next::IDLE });
+            return Err(Hold::feed(feed));
         };
         self.listen(Topic::Detached(digest(&self.name)));
         let message = format!("persistentvolume {} is still attached to node {node}", self.name);

@@ -4,18 +4,17 @@
 
 mod delete;
 mod finalizer;
+mod hold;
 mod preview;
 mod secret;
 
-use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use tokio::time::Instant;
 use tracing::warn;
 
+use self::hold::Hold;
 pub use self::preview::{Preview, preview};
-use crate::cluster::ApiError;
 use crate::model::{Key, Kind, Volume};
 use crate::observe::metrics::METRICS;
 use crate::plan::ownership::Chore;
@@ -23,13 +22,6 @@ use crate::plan::volume::volume_reference;
 use crate::safeguard::Safeguard;
 use crate::tenure::{Base, Blocked, Tenure, Topic};
 use crate::work::Next;
-
-/// Why an attempt cannot go on.
-struct Hold {
-    blocked: Blocked,
-    warning: Option<String>,
-    next: Next,
-}
 
 /// What is remembered of a PV between attempts.
 #[derive(Default)]
@@ -48,17 +40,11 @@ struct Attempt<'a> {
 
 /// Returns once the queue is closed and the running attempts have ended.
 pub async fn serve(tenure: &Tenure) {
-    let memories = RefCell::new(BTreeMap::<Rc<str>, Memory>::new());
-    let attempt = async |name: Rc<str>| {
-        let memory = memories.borrow_mut().remove(&name).unwrap_or_default();
+    let attempt = async |name: Rc<str>, memory: Memory| {
         let mut attempt = Attempt { tenure, base: &tenure.base, name, memory };
-        let next = attempt.run().await;
-        if next != Next::Done {
-            memories.borrow_mut().insert(attempt.name, attempt.memory);
-        }
-        next
+        (attempt.run().await, attempt.memory)
     };
-    tenure.volumes.serve(tenure.base.config.workers, &attempt).await;
+    tenure.volumes.serve_with_memory(tenure.base.config.workers, &attempt).await;
 }
 
 impl Attempt<'_> {
@@ -125,23 +111,5 @@ impl Attempt<'_> {
             self.base.events.warning(volume_reference(&volume.metadata), "VolumeFailedDelete", warning);
         }
         next
-    }
-}
-
-impl Hold {
-    fn quiet(blocked: Blocked, next: Next) -> Self {
-        Self { blocked, warning: None, next }
-    }
-
-    fn failed(blocked: Blocked, warning: impl Into<String>, next: Next) -> Self {
-        Self { blocked, warning: Some(warning.into()), next }
-    }
-
-    fn invalid(warning: String) -> Self {
-        Self::failed(Blocked::Invalid, warning, Next::Retry)
-    }
-
-    fn api(doing: &str, error: &ApiError) -> Self {
-        Self::failed(Blocked::Api, format!("{doing}: {error}"), Next::Poll)
     }
 }

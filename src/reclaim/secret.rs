@@ -33,7 +33,7 @@ impl Attempt<'_> {
         let classes = &self.tenure.feeds.classes;
         if !classes.is_listed() {
             self.listen(Topic::Feed(Kind::Class));
-            return Err(Hold { blocked: Blocked::Api, warning: classes.complaint(), next: Next::IDLE });
+            return Err(Hold::feed(classes));
         }
         self.listen(Topic::Class(digest(volume.class_name())));
         let class = self.tenure.view.borrow().classes.get(volume.class_name());

@@ -1,6 +1,7 @@
 //! Runs attempts as a `Schedule` says, so many at a time.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -97,6 +98,24 @@ impl<K: Ord + Clone, T: Ord + Clone> Queue<K, T> {
                 () = sleep_until(timer.unwrap_or(now)), if timer.is_some() => {}
             }
         }
+    }
+
+    /// Like `serve`, and hands each attempt what the key's last one left, until one is `Done`.
+    pub async fn serve_with_memory<M: Default, F: Future<Output = (Next, M)>>(
+        &self,
+        workers: usize,
+        attempt: impl Fn(K, M) -> F,
+    ) {
+        let memories = RefCell::new(BTreeMap::<K, M>::new());
+        let remembering = async |key: K| {
+            let memory = memories.borrow_mut().remove(&key).unwrap_or_default();
+            let (next, memory) = attempt(key.clone(), memory).await;
+            if next != Next::Done {
+                memories.borrow_mut().insert(key, memory);
+            }
+            next
+        };
+        self.serve(workers, &remembering).await;
     }
 
     fn finish(&self, key: K, next: Next, started: Instant) {
