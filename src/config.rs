@@ -131,6 +131,17 @@ pub struct NodeDeployment {
     pub max_delay: Duration,
 }
 
+impl JournalMode {
+    /// As `--journal` spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Required => "required",
+            Self::Off => "off",
+        }
+    }
+}
+
 impl Naming {
     /// The name of a claim's volume, and of its PV.
     pub fn volume(&self, claim_uid: &str) -> String {

@@ -28,6 +28,8 @@ use crate::plan::intent::Intent;
 use crate::plan::source::Source;
 use crate::work::{Clock, Signal};
 
+/// The name of the journal's concern in `Health`.
+pub const HEALTH_PART: &str = "journal";
 /// A closing waits this long for a write to ride on.
 const CLOSING_DELAY: Duration = Duration::from_millis(500);
 

@@ -8,7 +8,7 @@ use tracing::{info, warn};
 use super::custody::LONGEST_NEGLECT;
 use super::entries::Notice;
 use super::ledger::{Finding, Step};
-use super::{Availability, Journal};
+use super::{Availability, HEALTH_PART, Journal};
 use crate::cluster::election::Epoch;
 use crate::cluster::{Api, ApiError, ApiResult, Fault};
 use crate::config::{JournalMode, RetryDelays};
@@ -224,6 +224,6 @@ impl Scribe<'_> {
             JournalMode::Required => Concern::Fault(format!("out of use, so new claims wait: {cause}")),
             _ => Concern::Note(format!("out of use, working from memory: {cause}")),
         });
-        self.health.set("journal", concern.or_else(unusable));
+        self.health.set(HEALTH_PART, concern.or_else(unusable));
     }
 }

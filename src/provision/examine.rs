@@ -6,7 +6,6 @@ use std::time::Duration;
 use super::prepare::{Prepared, Purpose};
 use super::{Attempt, Hold, Stage};
 use crate::cluster::feed::Feed;
-use crate::cluster::needs::uses_topology;
 use crate::config::JournalMode;
 use crate::driver::Session;
 use crate::model::{Claim, Class, Key, Kind, Volume};
@@ -123,7 +122,7 @@ impl Attempt<'_> {
             return Err(Hold::NOT_BY_THIS_CLASS);
         }
         let (config, feeds) = (&self.base.config, &self.tenure.feeds);
-        if uses_topology(config, &self.base.profile) && config.node.is_none() {
+        if self.base.places_by_nodes() {
             self.require(&feeds.registrations)?;
             self.require(&feeds.nodes)?;
         }

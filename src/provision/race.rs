@@ -7,7 +7,6 @@ use tokio::time::Instant;
 
 use super::prepare::Purpose;
 use super::{Attempt, Hold};
-use crate::cluster::needs::uses_topology;
 use crate::cluster::{Edit, Fault};
 use crate::config::NodeDeployment;
 use crate::driver::csi;
@@ -101,7 +100,7 @@ impl Attempt<'_> {
     /// the claim is taken.
     async fn unfitness(&self, node: &NodeDeployment, claim: &Claim, class: &Rc<Class>) -> Option<String> {
         let segment = self.base.profile.local_segment.clone().unwrap_or_default();
-        let has_topology = uses_topology(&self.base.config, &self.base.profile);
+        let has_topology = self.base.uses_topology();
         if has_topology && !topology::allows(&class.allowed_topologies, &segment) {
             return Some("it is outside the class's allowedTopologies".into());
         }

@@ -1,7 +1,6 @@
 //! Hands a claim back to the scheduler when its selected node is gone or full.
 
 use super::{Attempt, Hold};
-use crate::cluster::needs::uses_topology;
 use crate::cluster::{ApiResult, Edit};
 use crate::model::{Claim, CsiNode, Key, Kind, Node, names};
 use crate::plan::ownership::assigned_node;
@@ -12,9 +11,10 @@ use crate::work::{Next, digest};
 impl Attempt<'_> {
     /// The claim's node and what is wrong with it, if it does not exist.
     pub(super) async fn check_selected_node(&self, claim: &Claim) -> Result<Option<(String, String)>, Hold> {
-        let (config, api) = (&self.base.config, &self.base.api);
-        let is_placed_by_nodes = uses_topology(config, &self.base.profile) && config.node.is_none();
-        let Some(node) = claim.selected_node().filter(|_| is_placed_by_nodes) else { return Ok(None) };
+        let api = &self.base.api;
+        let Some(node) = claim.selected_node().filter(|_| self.base.places_by_nodes()) else {
+            return Ok(None);
+        };
         self.listen(Topic::Node(digest(node)));
         if self.tenure.view.borrow().nodes.is_complete(node) {
             return Ok(None);

@@ -10,7 +10,6 @@ use tracing::warn;
 use super::work::Leadership;
 use super::{End, Sidecar};
 use crate::cluster::election::{Elector, Lead};
-use crate::cluster::needs::owner;
 use crate::config::Election;
 use crate::model::Key;
 use crate::observe::metrics::METRICS;
@@ -23,7 +22,7 @@ const PAUSE_WHEN_DEPOSED: Duration = Duration::from_millis(250);
 impl Sidecar {
     /// Losing the Lease is no reason to return.
     pub(super) async fn lead(&self, base: &Rc<Base>, settings: &Election) -> End {
-        let key = Key::new(&self.config.lease_namespace, owner(&self.config, &base.profile).election());
+        let key = Key::new(&self.config.lease_namespace, base.owner().election());
         let identity = (self.around.identity)(&self.around.hostname, &key);
         let elector = Elector {
             api: &base.api.through(self.around.election_backend.clone()),

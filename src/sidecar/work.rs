@@ -11,13 +11,12 @@ use tracing::{info, warn};
 use super::{End, Sidecar};
 use crate::capacity::{self, Publisher};
 use crate::cluster::election::{Elector, Epoch};
-use crate::cluster::needs::owner;
 use crate::cluster::status::Status;
 use crate::config::VERSION;
 use crate::observe::metrics::METRICS;
-use crate::tenure::{Base, Tenure};
+use crate::tenure::{self, Base, Tenure};
 use crate::work::{finish_all, run_all};
-use crate::{provision, reclaim, release};
+use crate::{journal, provision, reclaim, release};
 
 /// With what follows it, this fits into a pod's usual grace period of 30 s.
 const LONGEST_DRAIN: Duration = Duration::from_secs(20);
@@ -64,20 +63,20 @@ impl Sidecar {
             );
         }
         self.unstored.replace(unstored);
-        ["journal", "watches", capacity::HEALTH_PART]
-            .into_iter()
-            .for_each(|part| base.health.set(part, None));
+        for part in [journal::HEALTH_PART, tenure::HEALTH_PART, capacity::HEALTH_PART] {
+            base.health.set(part, None);
+        }
         end
     }
 
     fn upkeep<'a>(&self, tenure: &'a Rc<Tenure>, elector: Option<&Elector>) -> Vec<LocalBoxFuture<'a, ()>> {
         let base = &*tenure.base;
         let status = Status {
-            owner: owner(&base.config, &base.profile),
+            owner: base.owner(),
             version: VERSION.into(),
             host: self.around.hostname.clone(),
             election: elector.map(|elector| (elector.key.name.clone(), elector.identity.into())),
-            journal: format!("{:?}", base.config.journal).to_lowercase(),
+            journal: base.config.journal.name().into(),
             ..Status::default()
         };
         let mut tasks = vec![

@@ -6,7 +6,8 @@ use tracing::warn;
 
 use crate::cluster::Api;
 use crate::cluster::events::Recorder;
-use crate::cluster::needs::needs;
+use crate::cluster::lease_names::Owner;
+use crate::cluster::needs;
 use crate::cluster::rights::Rights;
 use crate::config::Config;
 use crate::driver::{Link, Profile};
@@ -50,7 +51,7 @@ impl Base {
                 profile.name
             ),
             events: Recorder::new(format!("{}_{hostname}_{process}", profile.name), clock),
-            rights: Rights::new(needs(&config, &profile)),
+            rights: Rights::new(needs::needs(&config, &profile)),
             ownership: Ownership::new(&profile.name, config.node_name(), profile.local_segment.as_ref()),
             config,
             api,
@@ -59,6 +60,19 @@ impl Base {
             clock,
             profile,
         }
+    }
+
+    pub fn owner(&self) -> Owner {
+        needs::owner(&self.config, &self.profile)
+    }
+
+    pub fn uses_topology(&self) -> bool {
+        needs::uses_topology(&self.config, &self.profile)
+    }
+
+    /// Requests take their topology from the Nodes and CSINodes. In node deployment the driver itself supplies it.
+    pub fn places_by_nodes(&self) -> bool {
+        self.uses_topology() && self.config.node.is_none()
     }
 
     /// The last word on a volume that may exist, and that nothing will track from now on.

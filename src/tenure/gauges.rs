@@ -1,46 +1,13 @@
 //! The gauges that describe the work in hand. They are computed for each scrape, and at no other time.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::rc::Rc;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Tenure;
+use super::tally::{Blocked, Tally};
 use crate::journal::page::{Marks, Record};
 use crate::observe::metrics::{METRICS, QueueMetrics, clear_work_gauges};
 use crate::view::Waiting;
-
-/// Why a PV that should go is still there.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Blocked {
-    Attached,
-    Secret,
-    Driver,
-    DriverError,
-    Api,
-    Intent,
-    Invalid,
-    NotReleased,
-}
-
-const BLOCKED_LABELS: [(Blocked, &str); 8] = [
-    (Blocked::Attached, "attached"),
-    (Blocked::Secret, "secret"),
-    (Blocked::Driver, "driver_down"),
-    (Blocked::DriverError, "driver_error"),
-    (Blocked::Api, "api"),
-    (Blocked::Intent, "intent"),
-    (Blocked::Invalid, "invalid"),
-    (Blocked::NotReleased, "not_released"),
-];
-
-/// What only the workers know.
-#[derive(Default)]
-pub struct Tally {
-    /// By the PV's name.
-    pub blocked: BTreeMap<Rc<str>, Blocked>,
-    /// The UIDs of the claims whose volume exists, and whose PV could not be saved.
-    pub unsaved: BTreeSet<Rc<str>>,
-}
 
 impl Tenure {
     pub fn measure(&self) {
@@ -88,7 +55,7 @@ fn set_intents(records: &[Record], now: i64) {
 }
 
 fn set_tally(tally: &Tally) {
-    for (blocked, label) in BLOCKED_LABELS {
+    for (blocked, label) in Blocked::LABELS {
         let count = tally.blocked.values().filter(|each| **each == blocked).count();
         METRICS.blocked_deletions.with_label_values(&[label]).set(count as f64);
     }

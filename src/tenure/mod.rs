@@ -1,14 +1,16 @@
 //! What the workers share during one spell of work: the view, its feeds, the journal and the queues.
 //!
-//! All of it is forgotten when the lead is lost. Changes flow one way: `watches` brings them into the view and
-//! announces them as a `Topic`, which wakes the queued work that listens for it.
+//! All of it is forgotten when the lead is lost. News flows one way: `changes` brings it into the view and
+//! announces it as a `Topic`, which wakes the queued work that listens for it.
 
 mod base;
+mod changes;
 mod doubt;
 mod feeds;
 mod gauges;
 mod relay;
 mod scan;
+mod tally;
 mod topic;
 mod usage;
 mod watches;
@@ -20,13 +22,15 @@ use tokio::time::Instant;
 
 pub use self::base::Base;
 use self::feeds::Feeds;
-pub use self::gauges::{Blocked, Tally, clear_gauges};
+pub use self::gauges::clear_gauges;
 use self::scan::Scans;
+pub use self::tally::Blocked;
+use self::tally::Tally;
 pub use self::topic::Topic;
 use self::usage::Usage;
+pub use self::watches::HEALTH_PART;
 use crate::cluster::ApiResult;
 use crate::cluster::election::Epoch;
-use crate::cluster::needs::owner;
 use crate::journal::Journal;
 use crate::model::{Claim, Meta, Snapshot};
 use crate::plan::source::Source;
@@ -54,9 +58,8 @@ pub struct Tenure {
 impl Tenure {
     pub fn new(base: Rc<Base>, epoch: Option<Epoch>) -> Self {
         let config = &base.config;
-        let owner = owner(config, &base.profile);
         Self {
-            journal: Journal::new(config.journal, owner, &config.lease_namespace, epoch, base.clock),
+            journal: Journal::new(config.journal, base.owner(), &config.lease_namespace, epoch, base.clock),
             view: RefCell::default(),
             feeds: Feeds::new(config),
             scans: Scans::default(),

@@ -6,10 +6,12 @@ mod classes;
 mod nodes;
 mod table;
 mod volumes;
+mod waiting;
 
 pub use attachments::Attachments;
-pub use claims::{Row, Waiting};
+pub use claims::Row;
 pub use nodes::Nodes;
+pub use waiting::Waiting;
 
 #[derive(Default)]
 pub struct View {
@@ -17,5 +19,5 @@ pub struct View {
     pub volumes: volumes::Volumes,
     pub classes: classes::Classes,
     pub attachments: Attachments,
-    pub nodes: nodes::Nodes,
+    pub nodes: Nodes,
 }
