@@ -3,7 +3,6 @@
 use std::rc::Rc;
 
 use tonic::Code;
-use tracing::warn;
 
 use super::pin::{Origin, Pin};
 use super::{Attempt, Hold, Made, Stage};
@@ -44,18 +43,9 @@ impl Attempt<'_> {
         }
     }
 
-    pub(super) async fn look_again(&self) -> Result<(), Hold> {
-        match self.tenure.journal.look_again().await {
-            true => Ok(()),
-            false => {
-                Err(Hold::polled(Waiting::Api, "the journal cannot be read, so the request has to wait"))
-            }
-        }
-    }
-
     fn accept(&self, pin: &Rc<Pin>, reply: csi::Volume) -> Stage {
-        let version = self.claim.as_ref().map_or("", |claim| &claim.metadata.resource_version);
-        match volume::build(&pin.intent, &reply, &self.base.ownership.maker(&self.base.identity), version) {
+        let maker = self.base.ownership.maker(&self.base.identity);
+        match volume::build(&pin.intent, &reply, &maker, self.claim_version()) {
             Ok(mut volume) => {
                 if let Origin::Recovered { class_policy } = &pin.origin
                     && volume.has_delete_policy()
@@ -115,17 +105,5 @@ impl Attempt<'_> {
             }
         }
         Stage::Examine
-    }
-
-    /// A claim that is still waiting will most likely get that very volume, so the full warning is held back.
-    fn lose_sight_of(&mut self, pin: &Pin, cause: &str) {
-        let intent = &pin.intent;
-        warn!(volume = intent.volume, claim = %intent.claim, cause, "A volume may be orphaned unless its claim gets it");
-        self.memory.unaccounted = Some(intent.clone());
-        if self.require(&self.tenure.feeds.claims).is_ok()
-            && self.tenure.view.borrow().claims.wanted(&self.uid).is_none()
-        {
-            self.write_off(cause);
-        }
     }
 }

@@ -12,6 +12,8 @@
 mod call;
 mod examine;
 mod hold;
+mod orphan;
+mod pause;
 mod pin;
 mod prepare;
 mod preview;
@@ -19,6 +21,7 @@ mod race;
 mod record;
 mod recover;
 mod report;
+mod require;
 mod reschedule;
 mod settle;
 mod source;
@@ -137,6 +140,16 @@ impl<'a> Attempt<'a> {
             Stage::Reschedule(node, cause) => Err(self.reschedule(node, cause).await),
             Stage::Ended(hold) => Err(hold.clone()),
         }
+    }
+
+    /// The view, as it is now, shows the claim as awaiting a volume from us.
+    fn is_wanted(&self) -> bool {
+        self.tenure.view.borrow().claims.wanted(&self.uid).is_some()
+    }
+
+    /// Empty if the claim is gone.
+    fn claim_version(&self) -> &str {
+        self.claim.as_ref().map_or("", |claim| &claim.metadata.resource_version)
     }
 
     fn listen(&self, topic: Topic) {

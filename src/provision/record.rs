@@ -10,7 +10,6 @@ use super::{Attempt, Hold, Stage};
 use crate::journal::Custody;
 use crate::model::Claim;
 use crate::plan::guard::MOMENT;
-use crate::plan::intent::Intent;
 use crate::safeguard::Safeguard;
 use crate::tenure::Topic;
 use crate::view::Waiting;
@@ -34,9 +33,7 @@ impl Attempt<'_> {
                 return Err(OVERTAKEN.then(Next::SOON));
             }
         }
-        if journal.open_for(&self.uid).is_some()
-            || self.tenure.view.borrow().claims.wanted(&self.uid).is_none()
-        {
+        if journal.open_for(&self.uid).is_some() || !self.is_wanted() {
             return Err(OVERTAKEN);
         }
         if self.base.config.naming.uid_length.is_some()
@@ -66,12 +63,5 @@ impl Attempt<'_> {
             (Custody::InMemory(_) | Custody::Stored, _) => {}
         }
         Ok(Stage::Call(pin.clone()))
-    }
-
-    /// The intent's claim, read afresh. `None` if it is gone or bound.
-    pub(super) async fn read_unbound_claim(&self, intent: &Intent) -> Result<Option<Claim>, Hold> {
-        let read = self.base.api.get::<Claim>(&intent.claim).await;
-        let claim = read.map_err(|error| Hold::api("cannot read the claim", &error))?;
-        Ok(claim.filter(|claim| claim.metadata.uid == intent.claim_uid && claim.is_unbound()))
     }
 }

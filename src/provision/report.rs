@@ -1,55 +1,20 @@
-//! The end of an attempt, and all that is said about it: events, logs and metrics.
+//! All that is said about an attempt: events, logs and metrics.
 
 use std::time::Duration;
 
 use tracing::{debug, info, warn};
 
 use super::{Attempt, Hold, Stage};
-use crate::journal::Closing;
 use crate::model::{Claim, Key, Kind, Reference, Volume};
 use crate::observe::metrics::METRICS;
 use crate::plan::intent::claim_reference;
 use crate::plan::source::{self, Source};
+use crate::plan::volume::{RETAINED_BECAUSE, volume_reference};
 use crate::tenure::Topic;
 use crate::view::Waiting;
-use crate::work::{Next, digest};
+use crate::work::Next;
 
 impl Attempt<'_> {
-    /// The stage at which the next attempt begins.
-    pub(super) fn pause(&self, stage: Stage, hold: &Hold) -> Stage {
-        let (journal, unsaved) = (&self.tenure.journal, &mut self.tenure.tally.borrow_mut().unsaved);
-        unsaved.remove(&self.uid);
-        let stage = match stage {
-            // A request is pinned only from its first sending. Until then it should follow the claim.
-            Stage::Record(pin) | Stage::Call(pin) if !pin.is_sent() => {
-                journal.close(&pin.ticket, Closing::NothingMade);
-                Stage::Examine
-            }
-            // The volume may be gone, and its id another's, so the driver is asked again first.
-            Stage::Discard(pin, ..) => Stage::Call(pin),
-            stage => stage,
-        };
-        if let Some(intent) = stage.intent() {
-            self.listen(Topic::Settled(digest(&intent.volume)));
-        }
-        let is_parked = hold.waiting == Waiting::Parked;
-        match stage {
-            Stage::Record(_) | Stage::Call(_) if !is_parked => return stage,
-            Stage::Save(..) if !is_parked => {
-                unsaved.insert(self.uid.clone());
-                return stage;
-            }
-            Stage::Recover(..) if !is_parked => return Stage::Examine,
-            _ => {}
-        }
-        // Pods that overlapped can leave one claim two intents.
-        let other = journal.open_for(&self.uid).and_then(|(ticket, _)| journal.marks(&ticket));
-        if other.is_some_and(|marks| marks.parked.is_none() || !is_parked) {
-            self.tenure.claims.wake(self.uid.clone());
-        }
-        Stage::Examine
-    }
-
     pub(super) fn report(&mut self, Hold { waiting, warning, next }: Hold) -> Next {
         self.tenure.view.borrow_mut().claims.set_waiting(&self.uid, waiting);
         match waiting {
@@ -82,21 +47,38 @@ impl Attempt<'_> {
         }
     }
 
-    /// The claim has this PV, which may be the volume that we had lost sight of.
-    pub(super) fn account_for(&mut self, volume: &Volume) {
-        self.memory.unaccounted.take_if(|intent| self.base.ownership.fulfils(volume, intent));
-    }
-
-    /// No further request will return the volume that we had lost sight of, if there is one.
-    pub(super) fn write_off(&mut self, cause: &str) {
-        if let Some(intent) = self.memory.unaccounted.take() {
-            self.base.warn_of_orphan(&intent, cause);
-        }
-    }
-
     pub(super) fn tell(&self, reason: &'static str, message: String) {
         debug!(claim = %self.claim_key(), reason, "{message}");
         self.base.events.normal(self.reference(), reason, message);
+    }
+
+    pub(super) fn tell_of_volume(&self, volume: &Volume, is_awaited: bool) {
+        let (name, ownership) = (&volume.metadata.name, &self.base.ownership);
+        self.count_success();
+        self.tenure.usage.note_volume(volume);
+        if is_awaited {
+            self.tell("ProvisioningSucceeded", format!("Successfully provisioned volume {name}"));
+        }
+        if let Some(cause) = volume.metadata.annotation(RETAINED_BECAUSE) {
+            warn!(volume = name, cause, "A recovered volume was saved with policy Retain");
+            METRICS.recovered_as_retain.inc();
+            let message = format!(
+                "volume {name} was saved with policy Retain because {cause}. If it holds nothing of value, set the \
+                 PV's reclaim policy to Delete"
+            );
+            self.base.events.warning(volume_reference(&volume.metadata), "VolumeRecoveredAsRetain", message);
+        }
+        if ownership.node.is_some() && volume.affinity_terms().is_none() {
+            self.caution(format!(
+                "the PV {name} has no node affinity, so any node may take its deletion on and the volume may leak; \
+                 the driver should report its topology"
+            ));
+        }
+        ownership
+            .plugin
+            .and_then(|plugin| plugin.deletion_warning(volume))
+            .into_iter()
+            .for_each(|each| self.caution(each));
     }
 
     pub(super) fn tell_of_populator(&self) {
@@ -114,7 +96,7 @@ impl Attempt<'_> {
         self.base.events.warning(self.reference(), "ProvisioningCaution", message);
     }
 
-    pub(super) fn count_success(&self) {
+    fn count_success(&self) {
         info!(claim = %self.claim_key(), volume = self.intent.as_ref().map(|intent| &intent.volume), "Provisioned");
         let labels = self.labels();
         METRICS.provisioned.with_label_values(&labels).inc();
@@ -135,8 +117,7 @@ impl Attempt<'_> {
     }
 
     fn reference(&self) -> Reference {
-        let version = self.claim.as_ref().map_or("", |claim| &claim.metadata.resource_version);
-        claim_reference(&self.claim_key(), &self.uid, version)
+        claim_reference(&self.claim_key(), &self.uid, self.claim_version())
     }
 
     /// The class and the kind of source, as the Go sidecar's metrics have them.

@@ -2,18 +2,17 @@
 
 use std::rc::Rc;
 
-use tracing::{info, warn};
+use tracing::info;
 
 use super::pin::{Origin, Pin};
 use super::{Attempt, Hold, Made, Stage};
 use crate::cluster::Fault;
 use crate::driver::csi;
 use crate::journal::Closing;
-use crate::model::{Kind, Volume, names};
-use crate::observe::metrics::METRICS;
+use crate::model::{Kind, names};
 use crate::plan::disk::Disk;
 use crate::plan::guard::{MOMENT, Verdict, judge};
-use crate::plan::volume::{RETAINED_BECAUSE, retained, volume_reference};
+use crate::plan::volume::retained;
 use crate::safeguard::Safeguard;
 use crate::tenure::Topic;
 use crate::view::Waiting;
@@ -75,7 +74,7 @@ impl Attempt<'_> {
     fn is_plainly_awaited(&self, pin: &Pin) -> bool {
         matches!(pin.origin, Origin::Own(opened) if opened >= self.began && opened.elapsed() < MOMENT)
             && self.tenure.journal.marks(&pin.ticket).is_some_and(|marks| !marks.suspect && !marks.shared)
-            && self.tenure.view.borrow().claims.wanted(&self.uid).is_some()
+            && self.is_wanted()
             && !self.tenure.doubts_its_view()
     }
 
@@ -143,34 +142,5 @@ impl Attempt<'_> {
         self.tenure.raise_doubt();
         journal.close(&pin.ticket, Closing::Settled);
         Ok(Stage::Ended(Hold::quiet(Waiting::Queued, Next::Retry)))
-    }
-
-    fn tell_of_volume(&self, volume: &Volume, is_awaited: bool) {
-        let (name, ownership) = (&volume.metadata.name, &self.base.ownership);
-        self.count_success();
-        self.tenure.usage.note_volume(volume);
-        if is_awaited {
-            self.tell("ProvisioningSucceeded", format!("Successfully provisioned volume {name}"));
-        }
-        if let Some(cause) = volume.metadata.annotation(RETAINED_BECAUSE) {
-            warn!(volume = name, cause, "A recovered volume was saved with policy Retain");
-            METRICS.recovered_as_retain.inc();
-            let message = format!(
-                "volume {name} was saved with policy Retain because {cause}. If it holds nothing of value, set the \
-                 PV's reclaim policy to Delete"
-            );
-            self.base.events.warning(volume_reference(&volume.metadata), "VolumeRecoveredAsRetain", message);
-        }
-        if ownership.node.is_some() && volume.affinity_terms().is_none() {
-            self.caution(format!(
-                "the PV {name} has no node affinity, so any node may take its deletion on and the volume may leak; \
-                 the driver should report its topology"
-            ));
-        }
-        ownership
-            .plugin
-            .and_then(|plugin| plugin.deletion_warning(volume))
-            .into_iter()
-            .for_each(|each| self.caution(each));
     }
 }
