@@ -5,28 +5,11 @@ use std::rc::Rc;
 
 use tokio::time::Instant;
 
+use super::entry::{Closing, Entry, Ticket};
 use super::page::{Marks, Record, Segments};
 use crate::plan::intent::Intent;
 
 const LONGEST_PARKING_NOTE: usize = 200;
-
-/// Names one intent: its claim's UID and its own id.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket(Rc<str>, u32);
-
-impl Ticket {
-    pub fn of(record: &Record) -> Self {
-        Self(record.intent.claim_uid.as_str().into(), record.id)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Closing {
-    /// The volume has a PV, is deleted, or has been named in a warning.
-    Settled,
-    /// We made no volume. If another process turns out to have sent the request too, the intent stays open.
-    NothingMade,
-}
 
 #[derive(Debug)]
 pub enum Notice {
@@ -35,47 +18,6 @@ pub enum Notice {
     Gone(Rc<Intent>),
     /// The journal has come into use or gone out of it.
     Availability,
-}
-
-pub struct Entry {
-    pub record: Record,
-    pub length: usize,
-    /// The page that holds it, or to which a write that holds it has been sent.
-    pub page: Option<usize>,
-    /// The marks as that page was last known to hold them.
-    pub stored: Option<Marks>,
-    /// Its request has left this process.
-    pub sent: bool,
-    /// Another pod, which no election holds back, has written while it was open.
-    pub contested: bool,
-    /// No page has room for it.
-    pub homeless: bool,
-    /// With the time by which the page should be written.
-    pub closing: Option<(Closing, Instant)>,
-}
-
-impl Entry {
-    fn new(record: Record) -> Self {
-        Self {
-            length: record.length(),
-            record,
-            page: None,
-            stored: None,
-            sent: false,
-
-            contested: false,
-            homeless: false,
-            closing: None,
-        }
-    }
-
-    pub fn is_open(&self) -> bool {
-        self.closing.is_none()
-    }
-
-    pub fn is_unwritten(&self) -> bool {
-        self.is_open() && self.stored.as_ref() != Some(&self.record.marks)
-    }
 }
 
 /// How a page's contents came to be known.
@@ -99,6 +41,10 @@ impl Entries {
         self.map.get(ticket)
     }
 
+    pub fn get_open(&self, ticket: &Ticket) -> Option<&Entry> {
+        self.get(ticket).filter(|entry| entry.is_open())
+    }
+
     pub fn get_mut(&mut self, ticket: &Ticket) -> Option<&mut Entry> {
         self.map.get_mut(ticket)
     }
@@ -107,13 +53,16 @@ impl Entries {
         self.map.values()
     }
 
+    pub fn iter_open(&self) -> impl Iterator<Item = &Entry> {
+        self.iter().filter(|entry| entry.is_open())
+    }
+
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Entry> {
         self.map.values_mut()
     }
 
     pub fn of_claim(&self, uid: &str) -> impl Iterator<Item = &Entry> {
-        let uid: Rc<str> = uid.into();
-        self.map.range(Ticket(uid.clone(), 0)..=Ticket(uid, u32::MAX)).map(|(_, entry)| entry)
+        self.map.range(Ticket::all_of(uid)).map(|(_, entry)| entry)
     }
 
     pub fn notify(&mut self, notice: Notice) {
@@ -194,7 +143,6 @@ impl Entries {
             match (&entry.stored, entry.sent) {
                 (Some(_), _) => {}
                 (None, true) => entry.record.marks.suspect = true,
-
                 (None, false) => withdrawn.push(ticket.clone()),
             }
         }

@@ -4,6 +4,7 @@
 
 pub mod custody;
 mod entries;
+mod entry;
 mod ledger;
 mod packing;
 pub mod page;
@@ -16,9 +17,12 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
-pub use entries::{Closing, Notice, Ticket};
 use tokio::time::Instant;
 
+use self::entries::Entries;
+pub use self::entries::Notice;
+use self::entry::Entry;
+pub use self::entry::{Closing, Ticket};
 use self::ledger::Ledger;
 use self::page::{Marks, Record};
 use crate::cluster::election::Epoch;
@@ -66,8 +70,9 @@ pub struct Journal {
     ledger: RefCell<Ledger>,
     availability: RefCell<Availability>,
     clock: Clock,
-    /// Counts of fresh looks at all pages: asked for, and finished.
-    looks: Cell<(u64, u64)>,
+    /// How many fresh looks at all pages have been asked for, and how many of those have been taken.
+    looks_asked: Cell<u64>,
+    looks_finished: Cell<u64>,
     failures: Cell<u64>,
     last_failure: Cell<Option<Instant>>,
     /// When another writer was last noticed.
@@ -83,12 +88,14 @@ impl Journal {
             JournalMode::Auto | JournalMode::Required => Availability::Loading,
         };
         let ledger = RefCell::new(Ledger::new(owner, namespace.into(), epoch));
-        let (looks, failures, last_failure, company, work, progress) = Default::default();
+        let (looks_asked, looks_finished, failures, last_failure, company, work, progress) =
+            Default::default();
         Self {
             ledger,
             availability: RefCell::new(availability),
             clock,
-            looks,
+            looks_asked,
+            looks_finished,
             failures,
             last_failure,
             company,
@@ -97,7 +104,7 @@ impl Journal {
         }
     }
 
-    fn change<T>(&self, change: impl FnOnce(&mut entries::Entries) -> T) -> T {
+    fn change<T>(&self, change: impl FnOnce(&mut Entries) -> T) -> T {
         let result = change(&mut self.ledger.borrow_mut().entries);
         self.work.raise();
         self.progress.raise();
@@ -146,7 +153,7 @@ impl Journal {
     pub async fn custody(&self, ticket: &Ticket) -> Custody {
         let look = || {
             let (ledger, availability) = (self.ledger.borrow(), self.availability.borrow());
-            let Some(entry) = ledger.entries.get(ticket).filter(|entry| entry.is_open()) else {
+            let Some(entry) = ledger.entries.get_open(ticket) else {
                 return Some(Custody::Gone);
             };
             match availability.outage() {
@@ -167,12 +174,7 @@ impl Journal {
 
     /// `None` once the intent is closed.
     pub fn marks(&self, ticket: &Ticket) -> Option<Marks> {
-        self.ledger
-            .borrow()
-            .entries
-            .get(ticket)
-            .filter(|entry| entry.is_open())
-            .map(|entry| entry.record.marks.clone())
+        self.ledger.borrow().entries.get_open(ticket).map(|entry| entry.record.marks.clone())
     }
 
     /// Another pod may be at work on it right now, and have replaced the volume by a new one with the same id.
@@ -225,12 +227,12 @@ impl Journal {
 
     /// Reads every page again, to learn what other writers have done. False if that failed and may yet succeed.
     pub async fn look_again(&self) -> bool {
-        let (failures, (asked, finished)) = (self.failures.get(), self.looks.get());
-        self.looks.set((asked + 1, finished));
+        let (failures, asked) = (self.failures.get(), self.looks_asked.get());
+        self.looks_asked.set(asked + 1);
         self.work.raise();
         let outcome = || match *self.availability.borrow() {
             Availability::Lost(_) => Some(true),
-            _ if self.looks.get().1 > asked => Some(true),
+            _ if self.looks_finished.get() > asked => Some(true),
             _ => (self.failures.get() != failures).then_some(false),
         };
         self.progress.until_some(outcome).await
@@ -248,11 +250,12 @@ impl Journal {
     /// The intents for a volume of this name that could still act on it.
     ///
     /// One that is stored as suspect and parked can destroy nothing, and may be waiting for that very PV to go.
+    /// Asking while the journal is lost makes suspect every intent that turns up later, since its PV may be let go now.
     pub fn holding(&self, volume: &str) -> Vec<Rc<Intent>> {
         let mut ledger = self.ledger.borrow_mut();
         let is_lost = matches!(*self.availability.borrow(), Availability::Lost(_));
         ledger.worked_blind |= is_lost;
-        let holds = |entry: &&entries::Entry| {
+        let holds = |entry: &&Entry| {
             let marks = if is_lost || entry.page.is_none() {
                 Some(&entry.record.marks)
             } else {
@@ -265,7 +268,7 @@ impl Journal {
     }
 
     pub fn any_open(&self, matches: impl Fn(&Intent) -> bool) -> bool {
-        self.ledger.borrow().entries.iter().any(|entry| entry.is_open() && matches(&entry.record.intent))
+        self.ledger.borrow().entries.iter_open().any(|entry| matches(&entry.record.intent))
     }
 
     pub fn reads_from(&self, source: &Source) -> bool {
@@ -273,20 +276,13 @@ impl Journal {
     }
 
     pub fn open_records(&self) -> Vec<Record> {
-        self.ledger
-            .borrow()
-            .entries
-            .iter()
-            .filter(|entry| entry.is_open())
-            .map(|entry| entry.record.clone())
-            .collect()
+        self.ledger.borrow().entries.iter_open().map(|entry| entry.record.clone()).collect()
     }
 
     /// The outcomes that only this process knows of.
     pub fn unstored(&self) -> Vec<Record> {
         let ledger = self.ledger.borrow();
-        let unstored =
-            ledger.entries.iter().filter(|entry| entry.is_open() && entry.sent && entry.stored.is_none());
+        let unstored = ledger.entries.iter_open().filter(|entry| entry.sent && entry.stored.is_none());
         unstored.map(|entry| entry.record.clone()).collect()
     }
 

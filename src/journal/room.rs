@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use super::entries::Entry;
+use super::entry::Entry;
+use super::page::Segments;
 
 /// Keeps each write small, however many intents are stuck.
 const MOST_INTENTS: usize = 160;
@@ -20,11 +21,15 @@ pub struct Load {
 }
 
 impl Load {
+    fn new_list<'a>(&self, entry: &'a Entry) -> Option<&'a Segments> {
+        entry.record.segments.as_deref().filter(|list| !self.lists.contains(list.digest.as_str()))
+    }
+
     /// An upper bound: base64 can make text that does not compress a third longer.
     fn bytes_with(&self, entry: &Entry) -> usize {
-        let new_list =
-            entry.record.segments.as_ref().filter(|list| !self.lists.contains(list.digest.as_str()));
-        self.bytes + (entry.length + MARGIN) * 4 / 3 + new_list.map_or(0, |list| list.packed.len() + 64)
+        self.bytes
+            + (entry.length + MARGIN) * 4 / 3
+            + self.new_list(entry).map_or(0, |list| list.packed.len() + 64)
     }
 
     pub fn has_room_for(&self, entry: &Entry) -> bool {
@@ -34,9 +39,7 @@ impl Load {
     pub fn add(&mut self, entry: &Entry) {
         self.bytes = self.bytes_with(entry);
         self.intents += 1;
-        if let Some(list) =
-            entry.record.segments.as_ref().filter(|list| !self.lists.contains(list.digest.as_str()))
-        {
+        if let Some(list) = self.new_list(entry) {
             self.lists.insert(list.digest.as_str().into());
         }
     }

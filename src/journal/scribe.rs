@@ -85,9 +85,9 @@ impl Scribe<'_> {
         let (journal, now) = (self.journal, Instant::now());
         let work = journal.work.raised();
         let step = journal.ledger.borrow_mut().next(now, self.wall());
-        let (asked, _) = journal.looks.get();
+        let asked = journal.looks_asked.get();
         if journal.ledger.borrow().is_current() {
-            journal.looks.set((asked, self.looking));
+            journal.looks_finished.set(self.looking);
             journal.progress.raise();
             // Looks and writes take turns, so that neither starves.
             let has_turn = self.just_wrote || !matches!(step, Step::Write(_));
@@ -218,7 +218,7 @@ impl Scribe<'_> {
         METRICS.journal_in_use.set(f64::from(u8::from(outage.is_none())));
         let unusable = || {
             let (index, cause) = ledger.unusable_pages().next()?;
-            Some(Concern::Note(format!("the Lease {} is left untouched: {cause}", ledger.key(index))))
+            Some(Concern::Note(ledger.describe_unusable(index, cause)))
         };
         let concern = outage.map(|cause| match self.mode {
             JournalMode::Required => Concern::Fault(format!("out of use, so new claims wait: {cause}")),

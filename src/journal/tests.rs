@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tokio::time::Instant;
 
-use super::entries::Closing;
+use super::entry::Closing;
 use super::ledger::{Ledger, Step};
 use super::page::{Header, Marks, Page, Record, Segments, Unusable};
 use crate::cluster::election::Epoch;

@@ -1,0 +1,72 @@
+//! One intent as this process knows it: its record, and how far that is stored, sent and closed.
+
+use std::ops::RangeInclusive;
+use std::rc::Rc;
+
+use tokio::time::Instant;
+
+use super::page::{Marks, Record};
+
+/// Names one intent: its claim's UID and its own id.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket(Rc<str>, u32);
+
+impl Ticket {
+    pub fn of(record: &Record) -> Self {
+        Self(record.intent.claim_uid.as_str().into(), record.id)
+    }
+
+    /// Every ticket that a claim can have.
+    pub(super) fn all_of(claim_uid: &str) -> RangeInclusive<Self> {
+        let uid: Rc<str> = claim_uid.into();
+        Self(uid.clone(), 0)..=Self(uid, u32::MAX)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Closing {
+    /// The volume has a PV, is deleted, or has been named in a warning.
+    Settled,
+    /// We made no volume. If another process turns out to have sent the request too, the intent stays open.
+    NothingMade,
+}
+
+pub struct Entry {
+    pub record: Record,
+    pub length: usize,
+    /// The page that holds it, or to which a write that holds it has been sent.
+    pub page: Option<usize>,
+    /// The marks as that page was last known to hold them.
+    pub stored: Option<Marks>,
+    /// Its request has left this process.
+    pub sent: bool,
+    /// Another pod, which no election holds back, has written while it was open.
+    pub contested: bool,
+    /// No page has room for it.
+    pub homeless: bool,
+    /// With the time by which the page should be written.
+    pub closing: Option<(Closing, Instant)>,
+}
+
+impl Entry {
+    pub fn new(record: Record) -> Self {
+        Self {
+            length: record.length(),
+            record,
+            page: None,
+            stored: None,
+            sent: false,
+            contested: false,
+            homeless: false,
+            closing: None,
+        }
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.closing.is_none()
+    }
+
+    pub fn is_unwritten(&self) -> bool {
+        self.is_open() && self.stored.as_ref() != Some(&self.record.marks)
+    }
+}
