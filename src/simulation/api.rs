@@ -7,10 +7,12 @@ use async_trait::async_trait;
 use tokio::task::spawn_local;
 use tokio::time::{sleep, sleep_until};
 
+use super::clock::is_ahead;
+use super::dice::{chance, some_time};
+use super::fuse::Fuse;
 use super::objects::PV_PROTECTION;
-use super::process::Fuse;
 use super::store::meta_of;
-use super::world::{World, chance, is_ahead, some_time};
+use super::world::World;
 use crate::cluster::{ApiError, ApiResult, Backend, Change, Edit, Event, Fault, Right, Scope};
 use crate::model::{Key, Kind, Lease, Object, Volume, names};
 

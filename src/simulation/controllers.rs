@@ -4,9 +4,10 @@ use std::rc::Rc;
 
 use tokio::time::sleep;
 
+use super::dice::some_time;
 use super::objects::PV_PROTECTION;
 use super::store::Store;
-use super::world::{World, some_time};
+use super::world::World;
 use crate::model::{Claim, Key, Kind, Node, Volume, names};
 
 /// Never returns.

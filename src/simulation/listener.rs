@@ -11,7 +11,7 @@ use tracing::span::{Attributes, Id, Record};
 use tracing::subscriber::{DefaultGuard, Interest};
 use tracing::{Event, Level, Metadata, Subscriber};
 
-use super::world::age;
+use super::clock::age;
 
 thread_local! {
     /// The volumes of which the log has said that they may be orphaned.

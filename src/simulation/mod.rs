@@ -1,12 +1,16 @@
 //! The whole sidecar, unchanged, in a simulated world with a virtual clock. One seed decides a history.
 //!
-//! `script` deals out what users do and what goes wrong. `api` and `cloud` stand in for the API server and the
+//! `script` deals out what users do and what goes wrong. `api` and `driver` stand in for the API server and the
 //! driver, and `audit` holds the promises. `docs/guarantees.md` lists what is injected and what is assumed.
 
 mod api;
 mod audit;
+mod clock;
 mod cloud;
 mod controllers;
+mod dice;
+mod driver;
+mod fuse;
 mod listener;
 mod objects;
 mod process;

@@ -1,37 +1,20 @@
 //! One sidecar process. A crash drops its future, and with it all that it remembered.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::OnceCell;
 use std::rc::{Rc, Weak};
 
 use tokio::task::{JoinHandle, spawn_local};
 use tracing::trace;
 
 use super::api::Connection;
-use super::cloud::Socket;
+use super::clock::now;
+use super::driver::Socket;
+use super::fuse::Fuse;
 use super::listener;
-use super::world::{World, now};
+use super::world::World;
 use crate::cluster::election::Identity;
 use crate::config::Config;
 use crate::sidecar::{Sidecar, Surroundings};
-use crate::work::Signal;
-
-/// Ends a process after so many actions, so that crashes fall between any two of them.
-#[derive(Default)]
-pub struct Fuse {
-    left: Cell<Option<u32>>,
-    blown: Signal,
-}
-
-impl Fuse {
-    /// Before and after each action.
-    pub async fn burn(&self) {
-        self.left.set(self.left.get().map(|left| left.saturating_sub(1)));
-        if self.left.get() == Some(0) {
-            self.blown.raise();
-            std::future::pending().await
-        }
-    }
-}
 
 pub struct Process {
     sidecar: Rc<Sidecar>,
@@ -65,7 +48,7 @@ impl Process {
         let task = spawn_local(listener::speaking_as(hostname, async move {
             tokio::select! {
                 biased;
-                () = burning.blown.until(|| burning.left.get() == Some(0)) => trace!("Crashed"),
+                () = burning.until_blown() => trace!("Crashed"),
                 outcome = running.run() => outcome.unwrap(),
             }
         }));
@@ -74,10 +57,7 @@ impl Process {
 
     /// `None` lets it live.
     pub fn crash_after(&self, actions: Option<u32>) {
-        if self.fuse.left.get() != Some(0) {
-            self.fuse.left.set(actions);
-            self.fuse.blown.raise();
-        }
+        self.fuse.set(actions);
     }
 
     pub fn terminate(&self) {

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use tracing::trace;
 
-use super::world::now;
+use super::clock::now;
 use crate::cluster::Change;
 use crate::model::{Key, Kind, Meta, Object, Record};
 use crate::work::Signal;

@@ -5,8 +5,10 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::api::LONGEST_DELAY;
+use super::clock::now;
+use super::dice::{chance, seconds};
 use super::objects::{self, CLASSES, NAMESPACE, SECRET, handle};
-use super::world::{World, chance, now, seconds};
+use super::world::World;
 use crate::model::{Attachment, Claim, Key, Kind, Node, Snapshot, Volume, names};
 
 /// Assumed: nobody binds, fills, retains and removes a PV while the request that saves it is still on its way.
