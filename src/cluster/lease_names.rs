@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::plan::intent::stable_digest;
+use crate::model::stable_digest;
 
 /// Marks the Leases that only we use. Its value is `journal` or `status`.
 pub const ROLE_LABEL: &str = "csi-provisioner/role";

@@ -20,12 +20,8 @@ pub fn owner(config: &Config, profile: &Profile) -> Owner {
     Owner { driver: profile.name.clone(), node: config.node_name().map(Into::into) }
 }
 
-pub fn uses_topology(config: &Config, profile: &Profile) -> bool {
-    profile.topology && config.gates.topology
-}
-
 pub fn watches_nodes(config: &Config, profile: &Profile) -> bool {
-    config.node.is_none() && (uses_topology(config, profile) || config.capacity.is_some())
+    config.node.is_none() && (profile.uses_topology(config) || config.capacity.is_some())
 }
 
 pub fn needs(config: &Config, profile: &Profile) -> Vec<Need> {
@@ -47,7 +43,7 @@ pub fn needs(config: &Config, profile: &Profile) -> Vec<Need> {
     anywhere(Kind::Claim, &["list", "watch"], REQUIRED);
     anywhere(Kind::Class, &["list", "watch"], REQUIRED);
     if watches_nodes(config, profile) {
-        let feature = (!uses_topology(config, profile)).then_some("capacity tracking");
+        let feature = (!profile.uses_topology(config)).then_some("capacity tracking");
         anywhere(Kind::Node, &["list", "watch"], feature);
         anywhere(Kind::CsiNode, &["list", "watch"], feature);
     }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
 use super::session::{Endpoint, Profile, Session};
@@ -72,8 +72,13 @@ impl Link {
                         return change;
                     }
                     health.set("driver", None);
+                    let began = Instant::now();
                     let cause = session.lost().await;
-                    (failures, since) = (0, clock());
+                    since = clock();
+                    // A driver that hangs up after each handshake is backed off from, too.
+                    if began.elapsed() >= DELAYS.longest {
+                        failures = 0;
+                    }
                     cause
                 }
             };
@@ -102,5 +107,67 @@ impl Link {
         METRICS.driver_connected.set(1.0);
         self.changed.raise();
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use async_trait::async_trait;
+    use k8s_openapi::jiff::Timestamp;
+
+    use super::*;
+    use crate::driver::{CallError, csi};
+    use crate::model::Secret;
+
+    /// Passes every handshake, and hangs up at once.
+    #[derive(Clone, Default)]
+    struct Flapping {
+        profile: Profile,
+        handshakes: Rc<Cell<u32>>,
+    }
+
+    #[async_trait(?Send)]
+    impl Endpoint for Flapping {
+        async fn connect(&self) -> Result<Rc<dyn Session>, String> {
+            self.handshakes.set(self.handshakes.get() + 1);
+            Ok(Rc::new(self.clone()))
+        }
+    }
+
+    #[async_trait(?Send)]
+    impl Session for Flapping {
+        fn profile(&self) -> &Profile {
+            &self.profile
+        }
+
+        async fn create_volume(
+            &self,
+            _: csi::CreateVolumeRequest,
+            _: &Secret,
+            _: bool,
+        ) -> Result<Option<csi::Volume>, CallError> {
+            unreachable!()
+        }
+
+        async fn delete_volume(&self, _: &str, _: &Secret, _: bool) -> Result<(), CallError> {
+            unreachable!()
+        }
+
+        async fn capacity(&self, _: csi::GetCapacityRequest) -> Result<csi::GetCapacityResponse, CallError> {
+            unreachable!()
+        }
+
+        async fn lost(&self) -> String {
+            "the connection has closed".into()
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_driver_that_hangs_up_after_each_handshake_is_not_redialled_in_a_rush() {
+        let (driver, link, health) = (Flapping::default(), Link::default(), Health::default());
+        timeout(Duration::from_secs(60), link.maintain(&driver, &health, Timestamp::now)).await.unwrap_err();
+        assert!((30..150).contains(&driver.handshakes.get()), "{:?}", driver.handshakes);
     }
 }

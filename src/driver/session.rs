@@ -7,6 +7,7 @@ use async_trait::async_trait;
 use tonic::Code;
 
 use super::csi;
+use crate::config::Config;
 use crate::model::{Map, Secret};
 
 #[async_trait(?Send)]
@@ -54,6 +55,10 @@ pub struct Profile {
 }
 
 impl Profile {
+    pub fn uses_topology(&self, config: &Config) -> bool {
+        self.topology && config.gates.topology
+    }
+
     pub fn check_provisions(&self) -> Result<(), String> {
         let lack = "CSI driver does not support dynamic provisioning: it must report the capabilities \
                     CONTROLLER_SERVICE and CREATE_DELETE_VOLUME";

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::packing::{pack, unpack};
 use crate::cluster::election::Epoch;
 use crate::cluster::lease_names::{Owner, ROLE_LABEL};
-use crate::model::{Lease, Map, is_default};
-use crate::plan::intent::{Intent, stable_digest};
+use crate::model::{Lease, Map, is_default, stable_digest};
+use crate::plan::intent::Intent;
 use crate::plan::topology::{Placement, Terms};
 
 const FORMAT: u32 = 1;

@@ -6,6 +6,7 @@
 
 mod capacity;
 mod claim;
+mod digest;
 mod in_tree;
 mod kind;
 mod meta;
@@ -17,6 +18,7 @@ mod volume;
 
 pub use capacity::*;
 pub use claim::*;
+pub use digest::stable_digest;
 pub use in_tree::*;
 pub use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 pub use kind::*;

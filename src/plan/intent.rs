@@ -12,7 +12,7 @@ use crate::driver::csi::volume_capability::access_mode::Mode;
 use crate::driver::csi::volume_capability::{AccessMode, AccessType, BlockVolume, MountVolume};
 use crate::driver::csi::volume_content_source::{SnapshotSource, Type, VolumeSource};
 use crate::driver::{Profile, csi};
-use crate::model::{Claim, Class, Key, Map, Reference, is_default};
+use crate::model::{Claim, Class, Key, Map, Reference, is_default, stable_digest};
 
 /// The journal stores this, so a field's name and meaning are part of the page format.
 /// It holds no secret value and no class parameter.
@@ -74,12 +74,6 @@ pub struct Parameters {
     pub mutable: Map,
 }
 
-/// The same in every release: 64 bits of SHA-256, in hex.
-pub fn stable_digest(bytes: &[u8]) -> String {
-    let hash = ring::digest::digest(&ring::digest::SHA256, bytes);
-    format!("{:016x}", hash.as_ref().first_chunk().copied().map_or(0, u64::from_be_bytes))
-}
-
 pub fn claim_reference(claim: &Key, uid: &str, version: &str) -> Reference {
     Reference {
         kind: "PersistentVolumeClaim".into(),
@@ -138,7 +132,7 @@ impl Intent {
             multi_writer: profile.single_node_multi_writer,
             extra_metadata: config.extra_create_metadata,
             in_tree: class.provisioner != profile.name,
-            topology: profile.topology && config.gates.topology,
+            topology: profile.uses_topology(config),
             node: claim.selected_node().map(Into::into),
             attributes_class: claim
                 .attributes_class()

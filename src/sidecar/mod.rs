@@ -8,6 +8,7 @@ pub mod process;
 mod work;
 
 use std::cell::RefCell;
+use std::pin::pin;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
@@ -79,11 +80,16 @@ impl Sidecar {
     /// Returns when it has been stopped, or with an error if another driver has taken over the socket.
     pub async fn run(&self) -> Result<(), String> {
         let link = Rc::new(Link::default());
-        tokio::select! {
+        let mut serve = pin!(async { while self.serve_driver(&link).await != End::Stopped {} });
+        let change = tokio::select! {
             biased;
-            change = link.maintain(&*self.around.endpoint, &self.health, self.around.clock) => Err(change),
-            () = async { while self.serve_driver(&link).await != End::Stopped {} } => Ok(()),
-        }
+            change = link.maintain(&*self.around.endpoint, &self.health, self.around.clock) => change,
+            () = &mut serve => return Ok(()),
+        };
+        // An orderly stop names what is unsettled, and releases the Lease.
+        self.stop.cancel();
+        serve.await;
+        Err(change)
     }
 
     async fn serve_driver(&self, link: &Rc<Link>) -> End {

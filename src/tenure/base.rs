@@ -67,7 +67,7 @@ impl Base {
     }
 
     pub fn uses_topology(&self) -> bool {
-        needs::uses_topology(&self.config, &self.profile)
+        self.profile.uses_topology(&self.config)
     }
 
     /// Requests take their topology from the Nodes and CSINodes. In node deployment the driver itself supplies it.

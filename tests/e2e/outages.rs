@@ -55,6 +55,18 @@ fn a_restarted_driver_may_bring_new_capabilities_but_not_a_new_name() {
 }
 
 #[test]
+fn a_new_driver_name_ends_the_sidecar_only_after_it_has_named_what_is_unsettled() {
+    let world = world();
+    world.class().create();
+    let (sidecar, volume) = in_mid_call(&world, &["--journal=off"]);
+
+    world.driver.configure(|settings| settings.name.insert_str(0, "new."));
+    world.driver.restart();
+    assert_eq!(sidecar.wait_for_exit().code(), Some(1));
+    assert!(sidecar.log().lines().any(|line| line.contains("may be orphaned") && line.contains(&volume)));
+}
+
+#[test]
 fn what_happened_while_the_api_server_was_away_is_caught_up() {
     let world = world();
     world.class().create();

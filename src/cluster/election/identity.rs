@@ -4,8 +4,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 
 use crate::cluster::lease_names::clean;
-use crate::model::Key;
-use crate::plan::intent::stable_digest;
+use crate::model::{Key, stable_digest};
 
 const SLOTS: u32 = 1024;
 

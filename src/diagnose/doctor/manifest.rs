@@ -7,8 +7,7 @@ use serde_json::json;
 use super::account::Account;
 use crate::cluster::Right;
 use crate::cluster::lease_names::clean;
-use crate::model::Kind;
-use crate::plan::intent::stable_digest;
+use crate::model::{Kind, stable_digest};
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 
