@@ -6,11 +6,14 @@ use tokio::time::sleep;
 use tracing::{debug, warn};
 
 use crate::cluster::{ApiResult, Edit, Fault, Scope};
-use crate::model::{Kind, Meta, Snapshot, names};
+use crate::model::{Claim, Kind, Meta, Snapshot, names};
 use crate::plan::source::{Source, may_outlast};
 use crate::tenure::{Tenure, Topic};
 use crate::view::{Row, Waiting};
 use crate::work::{Next, digest};
+
+/// Only the sidecar of a claim's own driver knows of a clone that is unsettled and has lost its claim.
+const OTHER_DRIVERS_TURN: Duration = Duration::from_mins(10);
 
 /// Returns once the queue is closed and the running attempts have ended.
 pub async fn serve(tenure: &Tenure) {
@@ -64,6 +67,11 @@ async fn release(tenure: &Tenure, source: &Source) -> ApiResult<Next> {
         meta.has_finalizer(source.finalizer()) && (meta.is_deleting() || source.kind() != Kind::Claim)
     };
     let Some(meta) = tenure.read_source(source).await?.filter(is_due) else { return Ok(Next::Done) };
+    if Claim::provisioner_in(&meta).is_some_and(|name| !tenure.base.ownership.answers_to(name))
+        && let Some(left) = meta.left_after_deletion(OTHER_DRIVERS_TURN, (tenure.base.clock)())
+    {
+        return Ok(Next::After(left));
+    }
     let is_needed = || {
         tenure.journal.reads_from(source)
             || tenure.view.borrow().claims.readers(source).any(|row| holds(row, source, &meta))
@@ -81,8 +89,37 @@ async fn release(tenure: &Tenure, source: &Source) -> ApiResult<Next> {
 /// Whether a pending claim keeps its source. A deleted snapshot is kept only for restores that are under way, or
 /// that are another sidecar's to judge.
 fn holds(reader: &Row, source: &Source, meta: &Meta) -> bool {
-    let is_idle =
-        reader.waiting.map_or(reader.claim.provisioner().is_none(), |waiting| waiting != Waiting::Queued);
-    (reader.has_started || may_outlast(&reader.claim.metadata, meta))
+    let claim = &reader.claim;
+    let is_anothers = reader.waiting.is_none() && claim.provisioner().is_some();
+    let is_idle = !is_anothers && reader.waiting != Some(Waiting::Queued);
+    // Within the second of the deletion, only the sidecar that serves the claim knows which came first.
+    let may_have_started =
+        reader.has_started || is_anothers && claim.metadata.creation_timestamp == meta.deletion_timestamp;
+    (may_have_started || may_outlast(&claim.metadata, meta))
         && !(is_idle && meta.is_deleting() && source.kind() == Kind::Snapshot)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use tokio::time::Instant;
+
+    use super::*;
+    use crate::model::Key;
+
+    #[test]
+    fn a_claim_from_the_second_of_the_deletion_holds_its_source_unless_we_know_better() {
+        let deleted = json!({"deletionTimestamp": "2026-01-01T00:00:05Z"});
+        let (source, meta) = (Source::Claim(Key::default()), serde_json::from_value(deleted).unwrap());
+        let holds = |second: u8, waiting, has_started| {
+            let created = format!("2026-01-01T00:00:0{second}Z");
+            let metadata =
+                json!({"creationTimestamp": created, "annotations": {names::STORAGE_PROVISIONER: "d"}});
+            let claim = serde_json::from_value(json!({"metadata": metadata})).unwrap();
+            holds(&Row { claim, waiting, since: Instant::now(), has_started }, &source, &meta)
+        };
+        assert_eq!([4, 5, 6].map(|second| holds(second, None, false)), [true, true, false]);
+        assert_eq!([4, 5, 6].map(|second| holds(second, Some(Waiting::Source), false)), [true, false, false]);
+        assert!(holds(5, Some(Waiting::Secret), true));
+    }
 }

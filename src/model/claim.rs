@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 use super::meta::{Meta, Quantity, or_default};
 use super::names;
@@ -45,9 +45,23 @@ pub struct ClaimSpec {
 #[derive(Clone, PartialEq, prost::Message, Deserialize)]
 #[serde(default)]
 pub struct Resources {
-    #[prost(btree_map = "string, message", tag = "2")]
-    #[serde(deserialize_with = "or_default")]
-    pub requests: BTreeMap<String, Quantity>,
+    /// A map, as its entries: the smallest `BTreeMap` would add a third to each waiting claim.
+    #[prost(message, repeated, tag = "2")]
+    #[serde(deserialize_with = "amounts")]
+    pub requests: Vec<Amount>,
+}
+
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Amount {
+    #[prost(string, tag = "1")]
+    pub resource: String,
+    #[prost(message, required, tag = "2")]
+    pub quantity: Quantity,
+}
+
+fn amounts<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Amount>, D::Error> {
+    let map: BTreeMap<String, Quantity> = or_default(from)?;
+    Ok(map.into_iter().map(|(resource, quantity)| Amount { resource, quantity }).collect())
 }
 
 /// A field of which only the presence matters.
@@ -97,7 +111,11 @@ impl Claim {
 
     /// The provisioner to which the PV controller has handed this claim.
     pub fn provisioner(&self) -> Option<&str> {
-        let annotation = |key| self.metadata.annotation(key);
+        Self::provisioner_in(&self.metadata)
+    }
+
+    pub fn provisioner_in(metadata: &Meta) -> Option<&str> {
+        let annotation = |key| metadata.annotation(key);
         annotation(names::STORAGE_PROVISIONER).or_else(|| annotation(names::BETA_STORAGE_PROVISIONER))
     }
 
@@ -109,7 +127,8 @@ impl Claim {
     }
 
     pub fn requested_storage(&self) -> Option<&str> {
-        self.spec.resources.requests.get("storage").map(|size| size.text.as_str())
+        let storage = self.spec.resources.requests.iter().find(|amount| amount.resource == "storage");
+        storage.map(|amount| amount.quantity.text.as_str())
     }
 
     pub fn attributes_class(&self) -> Option<&str> {

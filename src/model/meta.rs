@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -80,6 +81,13 @@ impl Meta {
 
     pub fn is_deleting(&self) -> bool {
         self.deletion_timestamp.is_some()
+    }
+
+    /// What is left of `span`, counted from the deletion. `None` once it is surely over, or without a deletion.
+    pub fn left_after_deletion(&self, span: Duration, now: Timestamp) -> Option<Duration> {
+        let waited =
+            u64::try_from(now.as_second().saturating_sub(self.deletion_timestamp?.seconds)).unwrap_or(0);
+        span.as_secs().checked_sub(waited).map(|left| Duration::from_secs(left + 1))
     }
 }
 

@@ -1,7 +1,5 @@
 //! Our finalizer on a PV. It keeps the PV until its volume is deleted, and until its intent is closed.
 
-use std::time::Duration;
-
 use super::{Attempt, Hold};
 use crate::cluster::Fault;
 use crate::journal::custody::LONGEST_NEGLECT;
@@ -25,13 +23,11 @@ impl Attempt<'_> {
 
     /// For a PV whose volume is to be kept.
     pub(super) async fn let_go(&self, volume: &Volume) -> Result<(), Hold> {
-        if self.base.ownership.made_by_another_node(volume) {
-            // By then that node has either closed the intent, or will find it suspect.
-            let deleted = volume.metadata.deletion_timestamp.map_or(0, |time| time.seconds);
-            let waited = u64::try_from((self.base.clock)().as_second().saturating_sub(deleted)).unwrap_or(0);
-            if let Some(left) = (LONGEST_NEGLECT.as_secs() + 1).checked_sub(waited).filter(|left| *left > 0) {
-                return Err(Hold::quiet(Blocked::Intent, Next::After(Duration::from_secs(left))));
-            }
+        // By then that node has either closed the intent, or will find it suspect.
+        if self.base.ownership.made_by_another_node(volume)
+            && let Some(left) = volume.metadata.left_after_deletion(LONGEST_NEGLECT, (self.base.clock)())
+        {
+            return Err(Hold::quiet(Blocked::Intent, Next::After(left)));
         }
         self.require_no_intent()?;
         // Another pod may have written an intent, or a backup been restored, since the pages were last read.

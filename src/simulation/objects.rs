@@ -102,7 +102,9 @@ pub fn claim(name: &str, class: &str, source: Option<(Kind, &Meta)>, has_attribu
     });
     let spec = ClaimSpec {
         access_modes: vec!["ReadWriteOnce".into()],
-        resources: Resources { requests: [("storage".into(), Quantity { text: "1Gi".into() })].into() },
+        resources: Resources {
+            requests: vec![Amount { resource: "storage".into(), quantity: Quantity { text: "1Gi".into() } }],
+        },
         storage_class_name: Some(class.into()),
         volume_attributes_class_name: has_attributes.then(|| ATTRIBUTES.into()),
         data_source,

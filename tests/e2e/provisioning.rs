@@ -1,5 +1,6 @@
 //! The main job: a claim gets a volume, and the volume goes with the claim.
 
+use testkit::csi::CreateVolumeResponse;
 use testkit::csi::volume_capability::{AccessType, access_mode::Mode};
 use testkit::kind::{CLAIM, CLASS};
 use testkit::{Call, Code, Fault, Json, json};
@@ -105,12 +106,16 @@ fn a_final_error_after_an_unanswered_call_names_the_volume_of_a_deleted_claim_at
 fn a_rejected_volume_that_another_pv_has_is_kept_and_reported() {
     let world = world();
     world.class().create();
-    world.driver.configure(|driver| driver.volume_id = |_, _| "share".into());
     world.start(&[]);
+    let share = |reply: &mut CreateVolumeResponse| reply.volume.as_mut().unwrap().volume_id = "share".into();
+    world.driver.inject(Call::Create, Fault::EditReply(share));
     let first = bound_volume(&world, "first");
 
-    let shrink =
-        |reply: &mut testkit::csi::CreateVolumeResponse| reply.volume.as_mut().unwrap().capacity_bytes = 1;
+    let shrink = |reply: &mut CreateVolumeResponse| {
+        let volume = reply.volume.as_mut().unwrap();
+        (volume.volume_id, volume.capacity_bytes) = ("share".into(), 1);
+    };
+    world.driver.heal();
     world.driver.inject(Call::Create, Fault::EditReply(shrink));
     world.claim("second").create();
     assert!(world.warned("second", "less than requested").contains(&first));

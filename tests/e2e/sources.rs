@@ -108,6 +108,23 @@ fn a_clones_source_stays_until_the_clone_is_made_even_across_a_kill() {
 }
 
 #[test]
+fn another_drivers_sidecar_leaves_the_source_of_an_unsettled_clone_alone() {
+    let (neighbour, world) = (with(Capability::CloneVolume, world()), with(Capability::CloneVolume, world()));
+    neighbour.start(&[]).answers("/readyz", 200);
+    world.start(&[NO_TIMEOUT]);
+    bound_volume(&world, "original");
+    world.driver.inject(Call::Create, Fault::Hang);
+    world.claim("copy").source(CLAIM, "original").create();
+    wait("the clone's request", || world.driver.calls(Call::Create) == 2);
+
+    world.remove(CLAIM, "copy");
+    world.delete(CLAIM, "original");
+    holds_for(seconds(2), "the source stays", || has_finalizer(&world, CLAIM, "original", CLONE_FINALIZER));
+    world.driver.heal();
+    world.nothing_left();
+}
+
+#[test]
 fn a_populators_claim_is_left_alone() {
     let world = world();
     world.class().create();
