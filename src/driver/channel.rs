@@ -19,8 +19,8 @@ use tokio::time::{Instant, timeout};
 use tonic::Code;
 use tonic::body::Body;
 use tonic::client::Grpc;
-use tonic_prost::ProstCodec;
 
+use super::codec::LeanCodec;
 use super::csi;
 use super::metrics::Meter;
 use super::session::CallError;
@@ -28,7 +28,7 @@ use super::witness::{Witness, local};
 use crate::causes::with_causes;
 
 /// A request, which knows its method and the type of its reply.
-pub trait Call: Message + Debug + 'static {
+pub trait Call: Message + Debug + Default + 'static {
     const METHOD: &str;
     type Reply: Message + Debug + Default + 'static;
 }
@@ -116,7 +116,7 @@ impl Channel {
         let mut request = tonic::Request::new(message);
         request.set_timeout(self.timeout);
         let mut grpc = Grpc::with_origin(transport, Uri::from_static("http://localhost"));
-        let outcome = grpc.unary(request, PathAndQuery::from_static(C::METHOD), ProstCodec::default()).await;
+        let outcome = grpc.unary(request, PathAndQuery::from_static(C::METHOD), LeanCodec::default()).await;
         witness.judge(outcome.map(tonic::Response::into_inner))
     }
 }

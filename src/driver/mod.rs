@@ -1,6 +1,7 @@
 //! The CSI driver.
 
 mod channel;
+mod codec;
 pub mod csi;
 mod handshake;
 mod link;

@@ -181,7 +181,8 @@ impl Page {
 
     /// Leaves all else on the Lease as it is.
     pub fn write_to(&self, lease: &mut Lease) {
-        lease.metadata.managed_fields = None;
+        // One empty entry has the API server stop tracking who set which field, which speeds up every write.
+        lease.metadata.managed_fields = Some(vec![Default::default()]);
         lease.metadata.labels.get_or_insert_default().insert(ROLE_LABEL.into(), "journal".into());
         let annotations = lease.metadata.annotations.get_or_insert_default();
         annotations.retain(|key, _| !key.starts_with(SEGMENTS_PREFIX));

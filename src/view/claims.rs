@@ -39,6 +39,16 @@ fn source_in_use(claim: &Claim) -> Option<Source> {
     claim.is_pending().then(|| source::used_by(claim)).flatten()
 }
 
+/// Without what no attempt reads, and without room to grow.
+fn slimmed(mut claim: Claim) -> Rc<Claim> {
+    claim.metadata.labels.clear();
+    claim.metadata.finalizers = Vec::new();
+    claim.metadata.annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
+    claim.spec.access_modes.shrink_to_fit();
+    claim.spec.resources.requests.shrink_to_fit();
+    Rc::new(claim)
+}
+
 fn decides_alike(old: &Claim, new: &Claim) -> bool {
     let marks = [names::SELECTED_NODE, names::ALPHA_SELECTED_NODE, names::BETA_STORAGE_CLASS];
     old.spec == new.spec
@@ -64,11 +74,7 @@ impl Claims {
     ) -> ClaimChange {
         let is_wanted = claim.as_ref().is_some_and(|claim| ownership.wants(claim));
         let source = claim.as_ref().and_then(source_in_use);
-        let new = claim.filter(|_| is_wanted || source.is_some()).map(|mut claim| {
-            claim.metadata.labels.clear();
-            claim.metadata.annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
-            Rc::new(claim)
-        });
+        let new = claim.filter(|_| is_wanted || source.is_some()).map(slimmed);
         let before = self.rows.get(uid).and_then(|old| old.waiting.zip(Some(old.since)));
         let has_started = self.rows.get(uid).is_some_and(|old| old.has_started);
         let (waiting, since) = before.unwrap_or((Waiting::Queued, now));

@@ -1,5 +1,6 @@
 //! One exchange with the API server: rate limit, deadline, `Retry-After` and the count of requests.
 
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -145,7 +146,8 @@ impl Client {
         let outgoing = request.outgoing()?;
         let deadline = Instant::now() + DEADLINE;
         let server = &self.server;
-        let sending = async { server.pool.send(server.credentials.sign(outgoing).await?).await };
+        // Passed by value, this large future would be stored twice.
+        let sending = pin!(async { server.pool.send(server.credentials.sign(outgoing).await?).await });
         let (response, connection) = server.by(deadline, sending).await?;
         let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
         let is_protobuf = header(CONTENT_TYPE).is_some_and(|value| value.starts_with(protobuf::MEDIA_TYPE));

@@ -1,4 +1,4 @@
-//! Sends core/v1 events, one at a time and behind the real work.
+//! Sends core/v1 events, behind the real work: one at a time while there is any, and a few at once after it.
 
 mod series;
 
@@ -6,6 +6,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use futures::future::join_all;
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::debug;
 
@@ -24,6 +25,8 @@ const LONGEST_COURTESY: Duration = Duration::from_millis(200);
 const DELAYS: RetryDelays =
     RetryDelays { first: Duration::from_millis(250), longest: Duration::from_secs(5) };
 const TRIES: u32 = 15;
+/// Events that go together share their system calls and wake-ups.
+const MOST_AT_ONCE: usize = 8;
 
 pub struct Recorder {
     component: String,
@@ -102,9 +105,10 @@ impl Recorder {
                 _ = timeout_at(since + LONGEST_COURTESY, self.changed.until(|| self.attempts.get() == 0))
                     .await;
             }
-            if let Some(event) = correlator.correlate(occurrence, &self.component)
-                && let Err(error) = deliver(api, event).await
-            {
+            let batch = self.batch_from(occurrence).into_iter();
+            let events = batch.filter_map(|occurrence| correlator.correlate(occurrence, &self.component));
+            let outcomes = join_all(events.map(|event| deliver(api, event))).await;
+            for error in outcomes.into_iter().filter_map(Result::err) {
                 debug!(%error, "An event could not be sent");
                 METRICS.dropped_events.inc();
             }
@@ -114,6 +118,17 @@ impl Recorder {
                 self.changed.raise();
             }
         }
+    }
+
+    /// It ends before a second event about one object, which keeps each object's events in order.
+    fn batch_from(&self, first: Occurrence) -> Vec<Occurrence> {
+        let (mut batch, waiting) = (vec![first], &mut *self.waiting.borrow_mut());
+        while self.attempts.get() == 0 && batch.len() < MOST_AT_ONCE {
+            let is_new = |about: &Reference| batch.iter().all(|each| each.about.name != about.name);
+            let Some((_, next)) = waiting.pop_front_if(|(_, next)| is_new(&next.about)) else { break };
+            batch.push(next);
+        }
+        batch
     }
 }
 
@@ -136,5 +151,31 @@ async fn deliver(api: &Api, mut event: Event) -> ApiResult<()> {
             }
             _ => return Err(error),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::jiff::Timestamp;
+
+    use super::*;
+
+    fn next_batch(recorder: &Recorder) -> Vec<String> {
+        let (_, first) = recorder.waiting.borrow_mut().pop_front().unwrap();
+        recorder.batch_from(first).into_iter().map(|each| each.about.name).collect()
+    }
+
+    #[test]
+    fn events_go_together_only_when_no_work_waits_and_never_two_of_one_object() {
+        let recorder = Recorder::new("us".into(), Timestamp::now);
+        for name in "abcbdefghijkl".chars() {
+            recorder.normal(Reference { name: name.into(), ..Reference::default() }, "R", String::new());
+        }
+        let work = recorder.right_of_way();
+        assert_eq!(next_batch(&recorder).concat(), "a");
+        drop(work);
+        assert_eq!(next_batch(&recorder).concat(), "bc");
+        assert_eq!(next_batch(&recorder).concat(), "bdefghij");
+        assert_eq!(next_batch(&recorder).concat(), "kl");
     }
 }
