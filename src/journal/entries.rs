@@ -135,8 +135,13 @@ impl Entries {
     }
 
     /// Another writer has been at work, and knew nothing of the intents that we have not stored. It may have served
-    /// their claims, or be about to.
+    /// their claims, or be about to. Nor did it know of the closings that we have not stored.
     pub fn note_company(&mut self, is_elected: bool, now: Instant) {
+        for entry in self.map.values_mut().filter(|entry| !is_elected && entry.stored.is_some()) {
+            if entry.closing.take_if(|(closing, _)| *closing == Closing::Deleted).is_some() {
+                self.notices.push(Notice::Adopted(entry.record.intent.clone()));
+            }
+        }
         let mut withdrawn = Vec::new();
         for (ticket, entry) in self.map.iter_mut().filter(|(_, entry)| entry.is_open()) {
             entry.contested |= !is_elected;

@@ -25,8 +25,10 @@ impl Ticket {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Closing {
-    /// The volume has a PV, is deleted, or has been named in a warning.
+    /// The volume has a PV, or has been named in a warning.
     Settled,
+    /// We deleted the volume. A pod that takes the intent up before this is stored may make it again.
+    Deleted,
     /// We made no volume. If another process turns out to have sent the request too, the intent stays open.
     NothingMade,
 }

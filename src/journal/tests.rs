@@ -178,17 +178,21 @@ fn a_thousand_intents_with_5000_segments_fit_and_are_found_without_the_first_pag
 }
 
 #[test]
-fn an_intent_that_another_has_taken_up_is_not_closed_as_having_made_nothing() {
-    let mut pages = Vec::new();
-    let mut author = loaded(&mut pages);
-    let ticket = author.entries.open(Rc::new(plain_intent("1")), 0, 0);
-    settle(&mut author, &mut pages);
-    loaded(&mut pages);
+fn an_intent_that_another_has_taken_up_is_not_closed_as_having_left_nothing() {
+    for closing in [Closing::NothingMade, Closing::Deleted] {
+        let mut pages = Vec::new();
+        let mut author = loaded(&mut pages);
+        let ticket = author.entries.open(Rc::new(plain_intent("1")), 0, 0);
+        settle(&mut author, &mut pages);
+        loaded(&mut pages);
 
-    author.entries.close(&ticket, Closing::NothingMade, Instant::now());
-    author.distrust(None);
-    settle(&mut author, &mut pages);
-    assert!(author.entries.get(&ticket).is_some_and(|entry| entry.is_open() && entry.record.marks.shared));
+        author.entries.close(&ticket, closing, Instant::now());
+        author.distrust(None);
+        settle(&mut author, &mut pages);
+        assert!(
+            author.entries.get(&ticket).is_some_and(|entry| entry.is_open() && entry.record.marks.shared)
+        );
+    }
 }
 
 #[test]

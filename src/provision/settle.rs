@@ -111,7 +111,7 @@ impl Attempt<'_> {
             );
             Hold::failed(Waiting::DriverError, warning)
         })?;
-        self.tenure.journal.close(&pin.ticket, Closing::Settled);
+        self.tenure.journal.close(&pin.ticket, Closing::Deleted);
         Ok(Stage::Ended(Hold::failed(Waiting::DriverError, format!("{cause}; the volume has been deleted"))))
     }
 
