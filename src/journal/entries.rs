@@ -94,7 +94,7 @@ impl Entries {
 
     pub fn close(&mut self, ticket: &Ticket, closing: Closing, due: Instant) {
         match self.map.get_mut(ticket) {
-            Some(entry) if closing == Closing::NothingMade && entry.record.marks.shared => {
+            Some(entry) if entry.may_be_made_again(closing) => {
                 self.notices.push(Notice::Adopted(entry.record.intent.clone()));
             }
             Some(entry) if entry.page.is_some() => entry.closing = Some((closing, due)),
@@ -168,6 +168,7 @@ impl Entries {
         let present: BTreeSet<Ticket> = records.iter().map(Ticket::of).collect();
         let mut ended = Vec::new();
         for (ticket, entry) in &mut self.map {
+            entry.needs_rewrite &= !(sight == Sight::Written && present.contains(ticket));
             if entry.page != Some(page) || present.contains(ticket) {
                 continue;
             }

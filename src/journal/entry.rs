@@ -44,6 +44,8 @@ pub struct Entry {
     pub sent: bool,
     /// Another pod, which no election holds back, has written while it was open.
     pub contested: bool,
+    /// To be written although the page has it as it is.
+    pub needs_rewrite: bool,
     /// No page has room for it.
     pub homeless: bool,
     /// With the time by which the page should be written.
@@ -59,6 +61,7 @@ impl Entry {
             stored: None,
             sent: false,
             contested: false,
+            needs_rewrite: false,
             homeless: false,
             closing: None,
         }
@@ -68,7 +71,16 @@ impl Entry {
         self.closing.is_none()
     }
 
+    /// This closing says that no volume is left, which another process may have changed.
+    pub fn may_be_made_again(&self, closing: Closing) -> bool {
+        match closing {
+            Closing::Settled => false,
+            Closing::Deleted => self.contested,
+            Closing::NothingMade => self.record.marks.shared,
+        }
+    }
+
     pub fn is_unwritten(&self) -> bool {
-        self.is_open() && self.stored.as_ref() != Some(&self.record.marks)
+        self.is_open() && (self.needs_rewrite || self.stored.as_ref() != Some(&self.record.marks))
     }
 }

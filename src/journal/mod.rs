@@ -66,6 +66,15 @@ pub enum Custody {
     Gone,
 }
 
+/// What a spell of work knew and no page says, for the next spell of this process.
+#[derive(Default)]
+pub struct Legacy {
+    /// Outcomes that could not be stored.
+    pub unstored: Vec<Record>,
+    /// A kept PV was let go before the pages were read.
+    worked_blind: bool,
+}
+
 pub struct Journal {
     ledger: RefCell<Ledger>,
     availability: RefCell<Availability>,
@@ -75,6 +84,7 @@ pub struct Journal {
     looks_finished: Cell<u64>,
     failures: Cell<u64>,
     last_failure: Cell<Option<Instant>>,
+    out_of_use_since: Cell<Option<Instant>>,
     /// When another writer was last noticed.
     company: Cell<Option<Instant>>,
     work: Signal,
@@ -98,6 +108,7 @@ impl Journal {
             looks_finished,
             failures,
             last_failure,
+            out_of_use_since: Cell::new(None),
             company,
             work,
             progress,
@@ -164,6 +175,12 @@ impl Journal {
             }
         };
         self.progress.until_some(look).await
+    }
+
+    /// Either this write shows us another pod's closing, or that pod's write shows it that we are still at work.
+    pub async fn store_again(&self, ticket: &Ticket) {
+        self.change(|entries| entries.get_mut(ticket).map(|entry| entry.needs_rewrite = true));
+        self.custody(ticket).await;
     }
 
     pub fn note_sent(&self, ticket: &Ticket) {
@@ -279,14 +296,26 @@ impl Journal {
         self.ledger.borrow().entries.iter_open().map(|entry| entry.record.clone()).collect()
     }
 
-    /// The outcomes that only this process knows of.
-    pub fn unstored(&self) -> Vec<Record> {
+    /// While the journal is out of use, for how long a page may still hold an intent for this volume that its
+    /// next reader would trust. We can neither close it nor mark it, so only neglect makes it suspect.
+    pub fn stranded_for(&self, volume: &str) -> Option<Duration> {
+        let is_trusted =
+            |entry: &Entry| entry.page.is_some() && !entry.stored.as_ref().is_some_and(|marks| marks.suspect);
         let ledger = self.ledger.borrow();
-        let unstored = ledger.entries.iter_open().filter(|entry| entry.sent && entry.stored.is_none());
-        unstored.map(|entry| entry.record.clone()).collect()
+        ledger.entries.iter().find(|entry| entry.record.intent.volume == volume && is_trusted(entry))?;
+        (custody::LONGEST_NEGLECT + Duration::from_secs(1))
+            .checked_sub(self.out_of_use_since.get()?.elapsed())
     }
 
-    pub fn carry(&self, records: Vec<Record>) {
-        self.change(|entries| records.into_iter().for_each(|record| entries.carry(record)));
+    pub fn legacy(&self) -> Legacy {
+        let ledger = self.ledger.borrow();
+        let unstored = ledger.entries.iter_open().filter(|entry| entry.sent && entry.stored.is_none());
+        let unstored = unstored.map(|entry| entry.record.clone()).collect();
+        Legacy { unstored, worked_blind: ledger.worked_blind && !ledger.is_loaded() }
+    }
+
+    pub fn inherit(&self, Legacy { unstored, worked_blind }: Legacy) {
+        self.ledger.borrow_mut().worked_blind = worked_blind;
+        self.change(|entries| unstored.into_iter().for_each(|record| entries.carry(record)));
     }
 }

@@ -191,6 +191,8 @@ impl Scribe<'_> {
     fn set(&mut self, availability: Availability) {
         let before = self.journal.availability.replace(availability.clone());
         if std::mem::discriminant(&before) != std::mem::discriminant(&availability) {
+            let since = self.journal.out_of_use_since.get().unwrap_or_else(Instant::now);
+            self.journal.out_of_use_since.set(availability.outage().map(|_| since));
             self.journal.ledger.borrow_mut().entries.notify(Notice::Availability);
             match (before.outage(), availability.outage(), self.mode) {
                 (None, Some(cause), JournalMode::Required) => {

@@ -196,6 +196,20 @@ fn an_intent_that_another_has_taken_up_is_not_closed_as_having_left_nothing() {
 }
 
 #[test]
+fn an_intent_stays_open_if_another_pod_took_it_up_while_its_volume_was_being_deleted() {
+    let mut pages = Vec::new();
+    let mut author = loaded(&mut pages);
+    let ticket = author.entries.open(Rc::new(plain_intent("1")), 0, 0);
+    settle(&mut author, &mut pages);
+    loaded(&mut pages);
+    author.distrust(None);
+    settle(&mut author, &mut pages);
+
+    author.entries.close(&ticket, Closing::Deleted, Instant::now());
+    assert!(author.entries.get_open(&ticket).is_some());
+}
+
+#[test]
 fn an_elected_leader_stops_counting_pages_once_they_are_empty_and_can_use_them_again() {
     let (mut pages, epoch) = (Vec::new(), Epoch { lease: "lease".into(), transitions: 0 });
     let mut ledger = Ledger::new(owner(), "system".into(), Some(epoch));

@@ -8,6 +8,7 @@ use super::pin::{Origin, Pin};
 use super::{Attempt, Hold, Made, Stage};
 use crate::driver::{CallError, csi};
 use crate::journal::Closing;
+use crate::plan::intent::Intent;
 use crate::plan::outcome::{Failure, classify};
 use crate::plan::volume;
 use crate::view::Waiting;
@@ -25,6 +26,14 @@ impl Attempt<'_> {
         // Without an election another pod may have settled the intent, and even deleted the volume.
         if is_repeat && self.base.config.election.is_none() && journal.availability().outage().is_none() {
             self.look_again().await?;
+            if journal.is_contested(&pin.ticket) {
+                // A restored page hides the other pod's closing.
+                if self.is_fulfilled(&pin.intent).await? {
+                    journal.close(&pin.ticket, Closing::Settled);
+                    return Ok(Stage::Ended(Hold::SERVED));
+                }
+                journal.store_again(&pin.ticket).await;
+            }
         }
         if journal.marks(&pin.ticket).is_none() {
             return Ok(self.give_up(pin).await);
@@ -41,6 +50,11 @@ impl Attempt<'_> {
             Ok(_) => Err(self.still_open(pin, "the driver answered OK without a volume id", "")),
             Err(error) => self.refused(pin, &error, is_repeat).await,
         }
+    }
+
+    async fn is_fulfilled(&self, intent: &Intent) -> Result<bool, Hold> {
+        let volume = self.read_volume(&intent.volume).await?;
+        Ok(volume.is_some_and(|volume| self.base.ownership.fulfils(&volume, intent)))
     }
 
     fn accept(&self, pin: &Rc<Pin>, reply: csi::Volume) -> Stage {
@@ -98,11 +112,8 @@ impl Attempt<'_> {
 
     /// Someone else has closed the intent: another pod, or an operator.
     async fn give_up(&mut self, pin: &Pin) -> Stage {
-        if pin.calls.get() > 0 {
-            let volume = self.read_volume(&pin.intent.volume).await.ok().flatten();
-            if !volume.is_some_and(|volume| self.base.ownership.fulfils(&volume, &pin.intent)) {
-                self.lose_sight_of(pin, "its intent was dropped while the request was unanswered");
-            }
+        if pin.calls.get() > 0 && self.is_fulfilled(&pin.intent).await != Ok(true) {
+            self.lose_sight_of(pin, "its intent was dropped while the request was unanswered");
         }
         Stage::Examine
     }

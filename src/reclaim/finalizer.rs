@@ -35,6 +35,10 @@ impl Attempt<'_> {
             return Err(Hold::quiet(Blocked::Api, Next::Poll));
         }
         self.require_no_intent()?;
+        if let Some(left) = self.tenure.journal.stranded_for(&self.name) {
+            self.listen(Topic::Journal);
+            return Err(Hold::quiet(Blocked::Intent, Next::After(left)));
+        }
         self.set_finalizer(volume, false).await
     }
 

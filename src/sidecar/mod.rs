@@ -21,7 +21,7 @@ use crate::cluster::election::Identity;
 use crate::cluster::{Api, Backend, Client};
 use crate::config::Config;
 use crate::driver::{Endpoint, Link};
-use crate::journal::page::Record;
+use crate::journal::Legacy;
 use crate::model::Key;
 use crate::observe::health::Health;
 use crate::tenure::{Base, Tenure, clear_gauges};
@@ -50,8 +50,7 @@ pub struct Sidecar {
     pub stop: CancellationToken,
     tenure: RefCell<Weak<Tenure>>,
     publisher: RefCell<Weak<Publisher>>,
-    /// Outcomes that an earlier spell of work could not store.
-    unstored: RefCell<Vec<Record>>,
+    legacy: RefCell<Legacy>,
 }
 
 /// Why a spell of work has ended.
@@ -65,8 +64,8 @@ enum End {
 
 impl Sidecar {
     pub fn new(config: Config, around: Surroundings) -> Self {
-        let (health, stop, tenure, publisher, unstored) = Default::default();
-        Self { config: Rc::new(config), around, health, stop, tenure, publisher, unstored }
+        let (health, stop, tenure, publisher, legacy) = Default::default();
+        Self { config: Rc::new(config), around, health, stop, tenure, publisher, legacy }
     }
 
     /// Brings the gauges up to date, for a scrape.

@@ -37,7 +37,7 @@ impl Sidecar {
     ) -> End {
         let tenure = Rc::new(Tenure::new(base.clone(), leadership.as_ref().map(|held| held.epoch.clone())));
         let elector = leadership.map(|held| held.elector);
-        tenure.journal.carry(self.unstored.take());
+        tenure.journal.inherit(self.legacy.take());
         self.tenure.replace(Rc::downgrade(&tenure));
         METRICS.active.set(1.0);
 
@@ -55,14 +55,14 @@ impl Sidecar {
             never = run_all(self.upkeep(&tenure, elector)) => match never {},
         };
 
-        let unstored = tenure.journal.unstored();
-        for record in &unstored {
+        let legacy = tenure.journal.legacy();
+        for record in &legacy.unstored {
             base.warn_of_orphan(
                 &record.intent,
                 "work stopped while its request was unsettled, and the journal lacks it",
             );
         }
-        self.unstored.replace(unstored);
+        self.legacy.replace(legacy);
         for part in [journal::HEALTH_PART, tenure::HEALTH_PART, capacity::HEALTH_PART] {
             base.health.set(part, None);
         }

@@ -166,12 +166,18 @@ impl Backend for Connection {
         }
         let (key, version, is_release) =
             (key.clone(), version.to_owned(), matches!(edit, Edit::RemoveFinalizer(_)));
+        if let Some(stored) = self.world.store.object(kind, &key).filter(|_| is_release && is_allowed) {
+            self.world.audit.note_release(&self.world, &stored);
+        }
+        // Assumed: nothing starts to read a source while a release that its sender gave up on is still on its way.
+        let waiting = Rc::new(());
+        let sender = Rc::downgrade(&waiting);
         let update = move |world: &World| {
             let Some(mut stored) = world.store.object(kind, &key) else { return fail(Fault::NotFound) };
             if !is_allowed || meta_of(&mut stored).unwrap().resource_version != version {
                 return fail(Fault::Conflict);
             }
-            if is_release {
+            if is_release && sender.strong_count() > 0 {
                 world.audit.note_release(world, &stored);
             }
             world.store.put_object(kind, key, object);

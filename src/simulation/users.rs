@@ -113,6 +113,8 @@ pub fn keep_everything(world: &World) -> Option<()> {
 
 fn delete_volume(world: &World) -> Option<()> {
     let volume = fastrand::choice(world.store.all::<Volume>()).filter(may_be_removed)?;
+    // Assumed: a PV that was saved without the right to patch it is not deleted ahead of its volume.
+    (volume.metadata.has_finalizer(names::VOLUME_FINALIZER) || !volume.has_delete_policy()).then_some(())?;
     world.store.delete(Kind::Volume, &volume.metadata.key());
     Some(())
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use testkit::kind::{CLAIM, CLASS, LEASE, PV};
-use testkit::{Call, Cluster, ClusterOptions, Code, Fault, Json, World};
-use testkit::{in_parallel, json, seconds, wait, wait_up_to};
+use testkit::{Call, Capability, Cluster, ClusterOptions, Code, Fault, Json, World};
+use testkit::{holds_for, in_parallel, json, seconds, wait, wait_up_to};
 
 use crate::staging::{NO_TIMEOUT, abandoned_disk, await_metric, in_mid_call, reclaim_policy};
 use crate::{binary, world};
@@ -83,6 +83,48 @@ fn pages_from_a_backup_never_delete_a_disk_that_was_kept() {
         world.create(LEASE, page.name(), page.clone());
     }
     world.start(&[]);
+    assert_recovered_as_retain(&world, &volume);
+}
+
+#[test]
+fn a_kept_pv_stays_while_its_intent_is_on_a_page_that_is_out_of_reach() {
+    let world = world();
+    world.class().create();
+    let (sidecar, volume) = in_mid_call(&world, &[]);
+    world.revoke_all(LEASE);
+    world.driver.heal();
+    world.bound("data");
+    await_metric(&sidecar, "csi_provisioner_journal_in_use", &[], 0.0);
+    world.patch(PV, &volume, json!({"spec": {"persistentVolumeReclaimPolicy": "Retain"}}));
+    world.remove(CLAIM, "data");
+    world.delete(PV, &volume);
+    holds_for(seconds(3), "the PV stays", || world.get(PV, &volume).is_some());
+
+    sidecar.kill();
+    world.restore_rights();
+    world.start(&[]);
+    world.gone(PV, &volume);
+    assert_eq!((world.driver.calls(Call::Create), world.driver.disk_count()), (1, 1));
+}
+
+#[test]
+fn a_sidecar_that_let_a_kept_pv_go_unaware_of_the_pages_distrusts_them_in_its_next_spell() {
+    let world = world();
+    world.class().create();
+    let (sidecar, volume) = in_mid_call(&world, &[]);
+    sidecar.kill();
+    world.revoke_all(LEASE);
+    world.driver.heal();
+    let sidecar = world.start(&[]);
+    world.bound("data");
+    world.patch(PV, &volume, json!({"spec": {"persistentVolumeReclaimPolicy": "Retain"}}));
+    world.remove(CLAIM, "data");
+    world.remove(PV, &volume);
+
+    world.driver.enable(Capability::CloneVolume);
+    world.driver.restart();
+    wait("the next spell", || sidecar.log().matches("The journal is out of use").count() == 2);
+    world.restore_rights();
     assert_recovered_as_retain(&world, &volume);
 }
 
