@@ -11,6 +11,6 @@ else
   CSI_PROVISIONER=$(build --release --bin csi-provisioner)
 fi
 export CSI_PROVISIONER
-# The driver runs inside the benchmark, and an unoptimized one would set the pace.
-bench=$(build --release --workspace --example bench)
+# The driver runs inside the benchmark, and an unoptimized one would set the pace. This profile is the quickest to build.
+bench=$(build --profile simulation --workspace --example bench)
 exec "$bench" --plot="$root/docs/memory.svg" "$@"

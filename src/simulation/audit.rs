@@ -49,6 +49,8 @@ pub struct Audit {
     answered: RefCell<Vec<csi::CreateVolumeRequest>>,
     /// The volumes that no journal covers: started without one, or on a page that was replaced.
     uncovered: RefCell<BTreeSet<String>>,
+    /// The volumes that one sidecar has deleted, and that the other is making again in a call that has not returned.
+    remaking: RefCell<BTreeSet<String>>,
     /// The volumes whose intents a backup has brought back.
     revived: RefCell<BTreeSet<String>>,
     /// By disk, when a sidecar last read its PV as due for deletion.
@@ -90,7 +92,8 @@ impl Audit {
     }
 
     fn is_excused(&self, volume: &str) -> bool {
-        self.uncovered.borrow().contains(volume) || WARNED.with_borrow(|warned| warned.contains(volume))
+        [&self.uncovered, &self.remaking].iter().any(|names| names.borrow().contains(volume))
+            || WARNED.with_borrow(|warned| warned.contains(volume))
     }
 
     /// Says whether an earlier call is unanswered.
@@ -107,6 +110,8 @@ impl Audit {
             // Assumed: a sidecar is not killed in the very call that it sends as the other one closes the intent.
             if !stored_intents(world).iter().any(|record| record.intent.volume == request.name) {
                 self.uncover(&request.name);
+            } else if !world.cloud.disks.borrow().values().any(|disk| disk.name == request.name) {
+                self.remaking.borrow_mut().insert(request.name.clone());
             }
             return false;
         }
@@ -125,6 +130,7 @@ impl Audit {
         answer: &Result<csi::Volume, CallError>,
         was_open: bool,
     ) {
+        self.remaking.borrow_mut().remove(&request.name);
         let is_conclusive = match answer {
             Ok(volume) => !volume.volume_id.is_empty(),
             Err(error) => match error.code {
