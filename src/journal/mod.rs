@@ -6,6 +6,7 @@ pub mod custody;
 mod entries;
 mod entry;
 mod ledger;
+mod legacy;
 mod packing;
 pub mod page;
 mod room;
@@ -24,6 +25,7 @@ pub use self::entries::Notice;
 use self::entry::Entry;
 pub use self::entry::{Closing, Ticket};
 use self::ledger::Ledger;
+pub use self::legacy::Legacy;
 use self::page::{Marks, Record};
 use crate::cluster::election::Epoch;
 use crate::cluster::lease_names::Owner;
@@ -66,15 +68,6 @@ pub enum Custody {
     Gone,
 }
 
-/// What a spell of work knew and no page says, for the next spell of this process.
-#[derive(Default)]
-pub struct Legacy {
-    /// Outcomes that could not be stored.
-    pub unstored: Vec<Record>,
-    /// A kept PV was let go before the pages were read.
-    worked_blind: bool,
-}
-
 pub struct Journal {
     ledger: RefCell<Ledger>,
     availability: RefCell<Availability>,
@@ -85,6 +78,8 @@ pub struct Journal {
     failures: Cell<u64>,
     last_failure: Cell<Option<Instant>>,
     out_of_use_since: Cell<Option<Instant>>,
+    /// From the previous spell of work, for as long as the pages cannot be read.
+    stranded_earlier: RefCell<Vec<(Rc<Intent>, Instant)>>,
     /// When another writer was last noticed.
     company: Cell<Option<Instant>>,
     work: Signal,
@@ -109,6 +104,7 @@ impl Journal {
             failures,
             last_failure,
             out_of_use_since: Cell::new(None),
+            stranded_earlier: RefCell::default(),
             company,
             work,
             progress,
@@ -294,28 +290,5 @@ impl Journal {
 
     pub fn open_records(&self) -> Vec<Record> {
         self.ledger.borrow().entries.iter_open().map(|entry| entry.record.clone()).collect()
-    }
-
-    /// While the journal is out of use, for how long a page may still hold an intent for this volume that its
-    /// next reader would trust. We can neither close it nor mark it, so only neglect makes it suspect.
-    pub fn stranded_for(&self, volume: &str) -> Option<Duration> {
-        let is_trusted =
-            |entry: &Entry| entry.page.is_some() && !entry.stored.as_ref().is_some_and(|marks| marks.suspect);
-        let ledger = self.ledger.borrow();
-        ledger.entries.iter().find(|entry| entry.record.intent.volume == volume && is_trusted(entry))?;
-        (custody::LONGEST_NEGLECT + Duration::from_secs(1))
-            .checked_sub(self.out_of_use_since.get()?.elapsed())
-    }
-
-    pub fn legacy(&self) -> Legacy {
-        let ledger = self.ledger.borrow();
-        let unstored = ledger.entries.iter_open().filter(|entry| entry.sent && entry.stored.is_none());
-        let unstored = unstored.map(|entry| entry.record.clone()).collect();
-        Legacy { unstored, worked_blind: ledger.worked_blind && !ledger.is_loaded() }
-    }
-
-    pub fn inherit(&self, Legacy { unstored, worked_blind }: Legacy) {
-        self.ledger.borrow_mut().worked_blind = worked_blind;
-        self.change(|entries| unstored.into_iter().for_each(|record| entries.carry(record)));
     }
 }

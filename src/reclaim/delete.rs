@@ -134,6 +134,7 @@ impl Attempt<'_> {
         else {
             return Ok(false);
         };
+        self.require_no_stranded_intent()?;
         let other = &other.metadata.name;
         self.caution(
             volume,

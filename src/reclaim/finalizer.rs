@@ -35,11 +35,21 @@ impl Attempt<'_> {
             return Err(Hold::quiet(Blocked::Api, Next::Poll));
         }
         self.require_no_intent()?;
-        if let Some(left) = self.tenure.journal.stranded_for(&self.name) {
-            self.listen(Topic::Journal);
-            return Err(Hold::quiet(Blocked::Intent, Next::After(left)));
-        }
+        self.require_no_stranded_intent()?;
         self.set_finalizer(volume, false).await
+    }
+
+    /// Before a PV goes and its volume stays. We can neither close such an intent nor mark it as suspect.
+    pub(super) fn require_no_stranded_intent(&self) -> Result<(), Hold> {
+        let Some(left) = self.tenure.journal.stranded_for(&self.name) else { return Ok(()) };
+        self.listen(Topic::Journal);
+        let (volume, seconds) = (&*self.name, left.as_secs());
+        tracing::info!(
+            volume,
+            seconds,
+            "A PV is held, since its intent is on a journal page that is out of reach"
+        );
+        Err(Hold::quiet(Blocked::Intent, Next::After(left)))
     }
 
     /// An intent that outlived its PV would take the volume for its own.

@@ -98,6 +98,11 @@ fn a_kept_pv_stays_while_its_intent_is_on_a_page_that_is_out_of_reach() {
     world.patch(PV, &volume, json!({"spec": {"persistentVolumeReclaimPolicy": "Retain"}}));
     world.remove(CLAIM, "data");
     world.delete(PV, &volume);
+    sidecar.logged("A PV is held");
+
+    world.driver.enable(Capability::CloneVolume);
+    world.driver.restart();
+    wait("the next spell", || sidecar.log().matches("The journal is out of use").count() == 2);
     holds_for(seconds(3), "the PV stays", || world.get(PV, &volume).is_some());
 
     sidecar.kill();
@@ -105,6 +110,25 @@ fn a_kept_pv_stays_while_its_intent_is_on_a_page_that_is_out_of_reach() {
     world.start(&[]);
     world.gone(PV, &volume);
     assert_eq!((world.driver.calls(Call::Create), world.driver.disk_count()), (1, 1));
+}
+
+#[test]
+fn a_pv_whose_disk_is_left_to_another_stays_while_its_intent_is_out_of_reach() {
+    let world = world();
+    world.class().create();
+    let (sidecar, volume) = in_mid_call(&world, &[]);
+    world.revoke_all(LEASE);
+    world.driver.heal();
+    let mut spec = world.bound("data")["spec"].clone();
+    await_metric(&sidecar, "csi_provisioner_journal_in_use", &[], 0.0);
+    spec.merge(json!({"claimRef": null, "storageClassName": "", "persistentVolumeReclaimPolicy": "Retain"}));
+    world.create(PV, &format!("{}-copy", world.name), json!({"spec": spec}));
+    world.remove(CLAIM, "data");
+    sidecar.logged("A PV is held");
+
+    world.restore_rights();
+    world.gone(PV, &volume);
+    assert!(world.driver.deletes().is_empty());
 }
 
 #[test]

@@ -15,6 +15,9 @@ use crate::diagnose::words::{age, quoted};
 use crate::model::{Attachment, Key, Volume, names};
 use crate::plan::ownership::Ownership;
 
+const HELD_BY_INTENT: &str = "the PV stays until its intent is closed, or the journal has been out of use for 10 \
+                              minutes; removing the finalizer by hand puts the disk at risk";
+
 struct Facts {
     now: Timestamp,
     volume: Volume,
@@ -76,15 +79,12 @@ fn judge(facts: &Facts) -> Report {
             Err(error) => evidence.push(Finding::unread("lease", "Leases", error)),
         }
         if facts.has_intent {
-            evidence.push(Finding::warn(
-                "intent",
-                "IntentOpen",
-                "the PV stays until the journal has closed its intent",
-            ));
+            evidence.push(Finding::warn("intent", "IntentOpen", HELD_BY_INTENT));
         }
         evidence.push(last_error(facts));
     }
     let otherwise = match deleted {
+        Some(GRACE..) if facts.has_intent => Finding::fail("intent", "IntentOpen", HELD_BY_INTENT),
         Some(GRACE..) => Finding::fail("pv", "NoAnswer", "no blocker is in sight, yet the finalizers stay"),
         _ => Finding::unknown("pv", "TooEarly", "no blocker is in sight; the PV should go within a minute"),
     };
