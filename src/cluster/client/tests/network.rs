@@ -56,9 +56,11 @@ fn a_request_does_not_queue_behind_a_full_connection() {
     let world = world();
     let client = client(&world);
     let scope = Scope { namespace: Some(world.name.clone()), ..Scope::default() };
+    // With etcd 3.4 the server refuses a watch that names no version.
+    let (_, version) = block_on(list(&client, Kind::Claim, &scope)).unwrap();
     let open = tokio::sync::Semaphore::new(0);
     let watch =
-        async |_| client.watch(Kind::Claim, &scope, &mut String::new(), &mut |_| open.add_permits(1)).await;
+        async |_| client.watch(Kind::Claim, &scope, &mut version.clone(), &mut |_| open.add_permits(1)).await;
     let then_ask = async {
         open.acquire_many(120).await.unwrap().forget();
         client.get(Kind::Volume, &Key::global("absent")).await
