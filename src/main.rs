@@ -2,27 +2,17 @@
 //!
 //! `docs/architecture.md` has the map. Modules depend on each other in one direction only.
 
-mod capacity;
-mod causes;
 mod cli;
 mod cluster;
-mod config;
-mod diagnose;
+mod controller;
 mod driver;
 mod journal;
 mod model;
-mod observe;
 mod plan;
-mod provision;
-mod reclaim;
-mod release;
-mod safeguard;
+mod runtime;
 mod sidecar;
 #[cfg(test)]
 mod simulation;
-mod tenure;
-mod view;
-mod work;
 
 use std::process::ExitCode;
 
@@ -30,7 +20,7 @@ fn main() -> ExitCode {
     let args: Vec<String> =
         std::env::args_os().skip(1).map(|arg| arg.to_string_lossy().into_owned()).collect();
     let env = |name: &str| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned());
-    if let Some(command) = diagnose::command(&args, &env) {
+    if let Some(command) = cli::diagnose::command(&args, &env) {
         return block_on(command);
     }
     match cli::parse(&args, &env) {

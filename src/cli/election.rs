@@ -6,9 +6,9 @@ use super::exit::Exit;
 use super::flags::ElectionFlags;
 use super::limits::Limits;
 use super::{ACCOUNT_NAMESPACE_FILE, Host};
-use crate::config::Election;
 use crate::model::Map;
-use crate::plan::syntax::{is_dns_label, is_label_key, is_label_value};
+use crate::model::config::Election;
+use crate::model::syntax::{is_dns_label, is_label_key, is_label_value};
 
 const LEASE: &str = "--leader-election-lease-duration";
 const RENEW: &str = "--leader-election-renew-deadline";

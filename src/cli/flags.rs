@@ -3,7 +3,7 @@
 use clap::{Args, Parser};
 
 use super::values::{self, Nanos, Pairs};
-use crate::config::{JournalMode, RecoveredVolumes};
+use crate::model::config::{JournalMode, RecoveredVolumes};
 
 #[derive(Debug, Parser)]
 pub struct Flags {

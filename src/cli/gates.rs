@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::exit::Exit;
 use super::values::Pairs;
-use crate::config::Gates;
+use crate::model::config::Gates;
 
 const TOPOLOGY: &str = "Topology";
 const ATTRIBUTES_CLASS: &str = "VolumeAttributesClass";

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::exit::Exit;
 use super::values::Nanos;
-use crate::config::RateLimit;
+use crate::model::config::RateLimit;
 
 const SHORTEST_PERIOD: Duration = Duration::from_millis(1);
 const LONGEST_DURATION: Duration = Duration::from_hours(365 * 24);

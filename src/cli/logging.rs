@@ -2,7 +2,7 @@
 
 use super::exit::Exit;
 use super::flags::LogFlags;
-use crate::config::Logging;
+use crate::model::config::Logging;
 
 pub fn resolve(flags: &LogFlags, notices: &mut Vec<String>) -> Result<Logging, Exit> {
     let json = match flags.logging_format.as_str() {

@@ -1,5 +1,6 @@
 //! The Go sidecar's flags and variables in, one checked [`Config`] out.
 
+pub mod diagnose;
 mod election;
 mod exit;
 mod flags;
@@ -14,7 +15,7 @@ mod values;
 
 pub use exit::Exit;
 
-use crate::config::Config;
+use crate::model::config::Config;
 
 const ACCOUNT_NAMESPACE_FILE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/namespace";
 

@@ -7,10 +7,10 @@ use super::flags::{CapacityFlags, ConnectionFlags, HttpFlags, NodeFlags, VolumeF
 use super::limits::Limits;
 use super::syntax::CommandLine;
 use super::{Host, election, gates, logging};
-use crate::config::{
+use crate::model::config::{
     ApiAccess, Capacity, Config, Http, Naming, NodeDeployment, RateLimit, RetryDelays, VERSION,
 };
-use crate::plan::syntax::{is_dns_label, is_dns_subdomain};
+use crate::model::syntax::{is_dns_label, is_dns_subdomain};
 
 /// What fits in `sockaddr_un`.
 const LONGEST_SOCKET_PATH: usize = 107;

@@ -1,7 +1,7 @@
 //! Flag values as Go spells them.
 
-use crate::config::{JournalMode, RecoveredVolumes};
-use crate::plan::syntax;
+use crate::model::config::{JournalMode, RecoveredVolumes};
+use crate::model::syntax;
 
 const UNITS: [(&str, i128); 8] = [
     ("ns", 1),

@@ -4,10 +4,10 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use super::backend::{Backend, Change, Edit, Event, Right, Scope};
-use super::error::{ApiError, ApiResult, Fault};
-use crate::model::{Key, Kind, Lease, Meta, Record, Secret, SecretReference, Volume};
-use crate::work::Signal;
+use super::backend::{Backend, Change, Edit, Event, Permission, Scope};
+use super::error::{ApiError, ApiResult, ErrorKind};
+use crate::model::{Key, Kind, Lease, Meta, Pv, PvPatch, Record, Secret, SecretReference};
+use crate::runtime::Signal;
 
 #[derive(Clone)]
 pub struct Api {
@@ -38,7 +38,7 @@ impl Api {
     }
 
     fn note<T>(&self, kind: Kind, result: ApiResult<T>) -> ApiResult<T> {
-        if result.as_ref().is_err_and(|error| error.fault == Fault::Forbidden) {
+        if result.as_ref().is_err_and(|error| error.kind == ErrorKind::Forbidden) {
             self.refusals.kinds.borrow_mut().insert(kind);
             self.refusals.noted.raise();
         }
@@ -52,18 +52,28 @@ impl Api {
 
     /// The error says all that an event needs to. A Secret that does not exist is one.
     pub async fn secret(&self, SecretReference { name, namespace }: &SecretReference) -> ApiResult<Secret> {
-        let absent = || ApiError::new(Fault::NotFound, format!("secrets {name:?} not found"));
+        let absent = || ApiError::new(ErrorKind::NotFound, format!("secrets {name:?} not found"));
         let read = self.get(&Key::new(namespace, name)).await.and_then(|secret| secret.ok_or_else(absent));
         read.map_err(|error| {
             ApiError::new(
-                error.fault,
+                error.kind,
                 format!("error getting secret {name} in namespace {namespace}: {error}"),
             )
         })
     }
 
+    /// Leaves out an object that cannot be decoded, so that it stops no other's work.
     pub async fn list<R: Record>(&self, scope: &Scope, mut each: impl FnMut(R)) -> ApiResult<String> {
-        let mut typed = |object| R::from_object(object).into_iter().for_each(&mut each);
+        self.list_with_gaps(scope, |record| record.into_iter().for_each(&mut each)).await
+    }
+
+    /// `None` is an object that cannot be decoded.
+    pub async fn list_with_gaps<R: Record>(
+        &self,
+        scope: &Scope,
+        mut each: impl FnMut(Option<R>),
+    ) -> ApiResult<String> {
+        let mut typed = |object: Option<_>| each(object.and_then(R::from_object));
         self.note(R::KIND, self.backend.list(R::KIND, scope, &mut typed).await)
     }
 
@@ -76,7 +86,10 @@ impl Api {
         let mut typed = |change| {
             let change = match change {
                 Change::Alive => Some(Change::Alive),
-                Change::Put(object) => R::from_object(object).map(Change::Put),
+                Change::Bookmark(version) => Some(Change::Bookmark(version)),
+                Change::Undecodable(version) => Some(Change::Undecodable(version)),
+                Change::Added(object) => R::from_object(object).map(Change::Added),
+                Change::Modified(object) => R::from_object(object).map(Change::Modified),
                 Change::Deleted(object) => R::from_object(object).map(Change::Deleted),
             };
             change.into_iter().for_each(&mut each);
@@ -89,23 +102,27 @@ impl Api {
         self.note(kind, self.backend.edit(kind, &seen.key(), &seen.resource_version, edit).await)
     }
 
-    pub async fn create_volume(&self, volume: &Volume) -> ApiResult<()> {
-        self.note(Kind::Volume, self.backend.create_volume(volume).await)
+    pub async fn create_pv(&self, volume: &Pv) -> ApiResult<()> {
+        self.note(Kind::Pv, self.backend.create_pv(volume).await)
     }
 
-    pub async fn delete_volume(&self, seen: &Meta) -> ApiResult<()> {
-        self.note(Kind::Volume, self.backend.delete_volume(&seen.name, &seen.uid).await)
+    pub async fn delete_pv(&self, seen: &Meta) -> ApiResult<()> {
+        self.note(Kind::Pv, self.backend.delete_pv(&seen.name, &seen.uid).await)
     }
 
-    pub async fn set_volume_finalizer(
-        &self,
-        seen: &Meta,
-        version: Option<&str>,
-        present: bool,
-    ) -> ApiResult<()> {
+    /// A conflict if the PV has changed since it was `seen`.
+    pub async fn patch_pv(&self, seen: &Meta, patch: &PvPatch) -> ApiResult<()> {
         self.note(
-            Kind::Volume,
-            self.backend.set_volume_finalizer(&seen.name, &seen.uid, version, present).await,
+            Kind::Pv,
+            self.backend.patch_pv(&seen.name, &seen.uid, Some(&seen.resource_version), patch).await,
+        )
+    }
+
+    /// For a PV whose volume is dealt with, whatever has become of the PV since it was `seen`.
+    pub async fn remove_pv_finalizer(&self, seen: &Meta) -> ApiResult<()> {
+        self.note(
+            Kind::Pv,
+            self.backend.patch_pv(&seen.name, &seen.uid, None, &PvPatch::finalizer(false)).await,
         )
     }
 
@@ -117,7 +134,7 @@ impl Api {
         self.note(Kind::Event, self.backend.put_event(event).await)
     }
 
-    pub async fn may(&self, right: &Right) -> ApiResult<bool> {
+    pub async fn may(&self, right: &Permission) -> ApiResult<bool> {
         self.backend.may(right).await
     }
 }

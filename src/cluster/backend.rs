@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use k8s_openapi::jiff::Timestamp;
 
 use super::error::ApiResult;
-use crate::model::{Key, Kind, Lease, Object, Reference, Volume};
+use crate::model::{Key, Kind, Lease, Object, Pv, PvPatch, Reference};
 
 /// Every method but `watch` has a deadline, and none repeats a write whose outcome is unknown.
 #[async_trait(?Send)]
@@ -14,8 +14,14 @@ pub trait Backend {
     /// A live read. `None` only if the object does not exist; a kind that is not served is an error.
     async fn get(&self, kind: Kind, key: &Key) -> ApiResult<Option<Object>>;
 
-    /// A consistent list, handed over one object at a time. Returns the version to watch from.
-    async fn list(&self, kind: Kind, scope: &Scope, each: &mut dyn FnMut(Object)) -> ApiResult<String>;
+    /// A consistent list, handed over one object at a time. `None` is one that cannot be decoded.
+    /// Returns the version to watch from.
+    async fn list(
+        &self,
+        kind: Kind,
+        scope: &Scope,
+        each: &mut dyn FnMut(Option<Object>),
+    ) -> ApiResult<String>;
 
     /// Follows changes after `version`, which it keeps current. `Ok` when the server ends the watch.
     async fn watch(
@@ -30,19 +36,13 @@ pub trait Backend {
     /// A conflict unless the object is still at `version`.
     async fn edit(&self, kind: Kind, key: &Key, version: &str, edit: Edit<'_>) -> ApiResult<()>;
 
-    async fn create_volume(&self, volume: &Volume) -> ApiResult<()>;
+    async fn create_pv(&self, volume: &Pv) -> ApiResult<()>;
 
     /// A conflict if the PV of that name has another UID.
-    async fn delete_volume(&self, name: &str, uid: &str) -> ApiResult<()>;
+    async fn delete_pv(&self, name: &str, uid: &str) -> ApiResult<()>;
 
-    /// Adds or removes our finalizer and no other. Fails if the PV has another UID, or has left `version`.
-    async fn set_volume_finalizer(
-        &self,
-        name: &str,
-        uid: &str,
-        version: Option<&str>,
-        present: bool,
-    ) -> ApiResult<()>;
+    /// A conflict if the PV has another UID, or has left `version`.
+    async fn patch_pv(&self, name: &str, uid: &str, version: Option<&str>, patch: &PvPatch) -> ApiResult<()>;
 
     /// Creates the Lease if it has no resource version, else updates it. Returns it as stored.
     async fn put_lease(&self, lease: &Lease) -> ApiResult<Lease>;
@@ -52,7 +52,7 @@ pub trait Backend {
     async fn put_event(&self, event: &Event) -> ApiResult<()>;
 
     /// Asks by SelfSubjectAccessReview.
-    async fn may(&self, right: &Right) -> ApiResult<bool>;
+    async fn may(&self, right: &Permission) -> ApiResult<bool>;
 }
 
 /// The default is the whole cluster.
@@ -66,10 +66,15 @@ pub struct Scope {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Change<T> {
-    /// The server has accepted the watch, or has sent a bookmark.
+    /// The server has accepted the watch.
     Alive,
-    Put(T),
+    /// Nothing else has changed up to this resource version.
+    Bookmark(String),
+    Added(T),
+    Modified(T),
     Deleted(T),
+    /// The object of the event at this resource version cannot be decoded. A deletion follows, with its identity alone.
+    Undecodable(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -96,7 +101,7 @@ pub struct Event {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Right {
+pub struct Permission {
     pub kind: Kind,
     pub verb: &'static str,
     /// `None` is every namespace.
@@ -104,13 +109,13 @@ pub struct Right {
     pub name: Option<String>,
 }
 
-impl Right {
+impl Permission {
     pub fn new(verb: &'static str, kind: Kind) -> Self {
         Self { kind, verb, namespace: None, name: None }
     }
 }
 
-impl fmt::Display for Right {
+impl fmt::Display for Permission {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let resource = self.kind.resource();
         write!(out, "{} {}", self.verb, resource.plural)?;

@@ -5,13 +5,13 @@ pub type ApiResult<T> = Result<T, ApiError>;
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{message}")]
 pub struct ApiError {
-    pub fault: Fault,
+    pub kind: ErrorKind,
     /// The server's own words where it sent any. Never any part of an object.
     pub message: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Fault {
+pub enum ErrorKind {
     /// The object, or the namespace for it, does not exist.
     NotFound,
     /// The server has no such resource at any version that we know, as when a CRD is not installed.
@@ -28,7 +28,7 @@ pub enum Fault {
 }
 
 impl ApiError {
-    pub fn new(fault: Fault, message: impl Into<String>) -> Self {
-        Self { fault, message: message.into() }
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
     }
 }

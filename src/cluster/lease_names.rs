@@ -4,17 +4,17 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::stable_digest;
 
-/// Marks the Leases that only we use. Its value is `journal` or `status`.
+/// Marks the Leases that only we use. Its value is `journal`, `unconfirmed` or `status`.
 pub const ROLE_LABEL: &str = "csi-provisioner/role";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Owner {
+pub struct LeaseScope {
     pub driver: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
 }
 
-impl Owner {
+impl LeaseScope {
     /// Without a node this is the Go sidecar's name, except that capitals, which no Lease can have, are lowered.
     pub fn election(&self) -> String {
         match self.node {
@@ -25,6 +25,10 @@ impl Owner {
 
     pub fn page(&self, index: usize) -> String {
         format!("{}-journal-{index}", self.stem())
+    }
+
+    pub fn unconfirmed(&self) -> String {
+        format!("{}-unconfirmed", self.stem())
     }
 
     pub fn status(&self) -> String {
@@ -54,8 +58,8 @@ pub fn clean(text: &str) -> String {
 mod tests {
     use super::*;
 
-    fn owner(driver: &str, node: Option<&str>) -> Owner {
-        Owner { driver: driver.into(), node: node.map(Into::into) }
+    fn owner(driver: &str, node: Option<&str>) -> LeaseScope {
+        LeaseScope { driver: driver.into(), node: node.map(Into::into) }
     }
 
     #[test]

@@ -6,15 +6,15 @@ mod client;
 pub mod election;
 mod error;
 pub mod events;
-pub mod feed;
 pub mod lease_names;
 pub mod needs;
-pub mod rights;
+pub mod permissions;
 pub mod status;
+pub mod watcher;
 
 pub use api::Api;
-pub use backend::{Backend, Edit, Right, Scope};
+pub use backend::{Backend, Edit, Permission, Scope};
 #[cfg(test)]
 pub use backend::{Change, Event};
 pub use client::{Client, group_path, resource_path};
-pub use error::{ApiError, ApiResult, Fault};
+pub use error::{ApiError, ApiResult, ErrorKind};

@@ -1,14 +1,14 @@
 //! The rights that a configuration and a driver call for, and what the lack of each costs.
 
-use super::backend::Right;
-use super::lease_names::Owner;
-use crate::config::{Config, JournalMode};
-use crate::driver::Profile;
+use super::backend::Permission;
+use super::lease_names::LeaseScope;
+use crate::model::Capabilities;
 use crate::model::Kind;
+use crate::model::config::{Config, JournalMode};
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Need {
-    pub right: Right,
+pub struct RequiredPermission {
+    pub right: Permission,
     /// The feature that is lost without it. `None` if the sidecar cannot work without it.
     pub feature: Option<&'static str>,
 }
@@ -16,15 +16,15 @@ pub struct Need {
 /// How many of the first needs decide whether and how a volume may be started.
 pub const NEEDS_BEFORE_WORK: usize = 2;
 
-pub fn owner(config: &Config, profile: &Profile) -> Owner {
-    Owner { driver: profile.name.clone(), node: config.node_name().map(Into::into) }
+pub fn owner(config: &Config, capabilities: &Capabilities) -> LeaseScope {
+    LeaseScope { driver: capabilities.name.clone(), node: config.node_name().map(Into::into) }
 }
 
-pub fn watches_nodes(config: &Config, profile: &Profile) -> bool {
-    config.node.is_none() && (profile.uses_topology(config) || config.capacity.is_some())
+pub fn watches_nodes(config: &Config, capabilities: &Capabilities) -> bool {
+    config.node.is_none() && (capabilities.uses_topology(config) || config.capacity.is_some())
 }
 
-pub fn needs(config: &Config, profile: &Profile) -> Vec<Need> {
+pub fn needs(config: &Config, capabilities: &Capabilities) -> Vec<RequiredPermission> {
     const REQUIRED: Option<&str> = None;
     let mut needs = Vec::new();
     let mut add =
@@ -32,27 +32,29 @@ pub fn needs(config: &Config, profile: &Profile) -> Vec<Need> {
             for verb in verbs {
                 // RBAC cannot tie `create` to a name.
                 let name = name.clone().filter(|_| *verb != "create");
-                needs
-                    .push(Need { right: Right { kind, verb, namespace: namespace.cloned(), name }, feature });
+                needs.push(RequiredPermission {
+                    right: Permission { kind, verb, namespace: namespace.cloned(), name },
+                    feature,
+                });
             }
         };
     let mut anywhere = |kind, verbs: &[&'static str], feature| add(kind, verbs, feature, None, None);
-    anywhere(Kind::Volume, &["create"], REQUIRED);
-    anywhere(Kind::Volume, &["patch"], Some("the finalizer that keeps a PV until its volume is deleted"));
-    anywhere(Kind::Volume, &["list", "watch", "delete"], REQUIRED);
+    anywhere(Kind::Pv, &["create"], REQUIRED);
+    anywhere(Kind::Pv, &["patch"], Some("the finalizer that keeps a PV until its volume is deleted"));
+    anywhere(Kind::Pv, &["list", "watch", "delete"], REQUIRED);
     anywhere(Kind::Claim, &["list", "watch"], REQUIRED);
     anywhere(Kind::Class, &["list", "watch"], REQUIRED);
-    if watches_nodes(config, profile) {
-        let feature = (!profile.uses_topology(config)).then_some("capacity tracking");
+    if watches_nodes(config, capabilities) {
+        let feature = (!capabilities.uses_topology(config)).then_some("capacity tracking");
         anywhere(Kind::Node, &["list", "watch"], feature);
         anywhere(Kind::CsiNode, &["list", "watch"], feature);
     }
-    if profile.attaches {
+    if capabilities.attaches {
         anywhere(Kind::Attachment, &["list", "watch"], REQUIRED);
     }
     anywhere(Kind::Claim, &["update"], Some("rescheduling, clones, and taking Immediate claims on a node"));
     anywhere(Kind::Event, &["create"], Some("events"));
-    if profile.snapshots {
+    if capabilities.snapshots {
         anywhere(Kind::Snapshot, &["get"], Some("restoring snapshots"));
         anywhere(Kind::SnapshotContent, &["get"], Some("restoring snapshots"));
         anywhere(Kind::Snapshot, &["update"], Some("protecting a snapshot while it is restored"));
@@ -60,14 +62,14 @@ pub fn needs(config: &Config, profile: &Profile) -> Vec<Need> {
             anywhere(Kind::Snapshot, &["list"], Some("the sweep for left-over snapshot finalizers"));
         }
     }
-    if profile.modifies && config.gates.attributes_class {
+    if capabilities.modifies && config.gates.attributes_class {
         anywhere(Kind::AttributesClass, &["get"], Some("claims with a VolumeAttributesClass"));
     }
     if config.gates.cross_namespace_sources {
         anywhere(Kind::Grant, &["list"], Some("data sources in other namespaces"));
     }
 
-    let (owner, leases) = (owner(config, profile), Some(&config.lease_namespace));
+    let (owner, leases) = (owner(config, capabilities), Some(&config.lease_namespace));
     if config.election.is_some() {
         add(Kind::Lease, &["get", "create", "update"], REQUIRED, leases, Some(owner.election()));
         add(

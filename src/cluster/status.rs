@@ -10,10 +10,10 @@ use tracing::debug;
 
 use super::api::Api;
 use super::election::blank_lease;
-use super::error::{ApiResult, Fault};
-use super::lease_names::{Owner, ROLE_LABEL};
+use super::error::{ApiResult, ErrorKind};
+use super::lease_names::{LeaseScope, ROLE_LABEL};
 use crate::model::{Key, Lease};
-use crate::observe::health::Health;
+use crate::runtime::health::Health;
 
 const ANNOTATION: &str = "csi-provisioner/status";
 /// Lets start-up settle, and keeps a flapping cause from becoming a stream of writes.
@@ -23,7 +23,7 @@ const SETTLE: Duration = Duration::from_secs(1);
 #[serde(default, rename_all = "camelCase")]
 pub struct Status {
     #[serde(flatten)]
-    pub owner: Owner,
+    pub owner: LeaseScope,
     pub version: String,
     /// The host name, which is the pod's name unless it uses the host's network.
     pub host: String,
@@ -52,9 +52,9 @@ impl Status {
                 Ok(()) => changed.await,
                 Err(error) => {
                     debug!(%error, "The status could not be published");
-                    match error.fault {
+                    match error.kind {
                         // The right to write Leases would come with a change in the health notes.
-                        Fault::Forbidden => changed.await,
+                        ErrorKind::Forbidden => changed.await,
                         _ => sleep(SETTLE * 5).await,
                     }
                 }

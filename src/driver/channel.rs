@@ -21,11 +21,11 @@ use tonic::body::Body;
 use tonic::client::Grpc;
 
 use super::codec::LeanCodec;
-use super::csi;
 use super::metrics::Meter;
-use super::session::CallError;
 use super::witness::{Witness, local};
-use crate::causes::with_causes;
+use crate::model::CallError;
+use crate::model::causes::with_causes;
+use crate::model::csi;
 
 /// A request, which knows its method and the type of its reply.
 pub trait Call: Message + Debug + Default + 'static {

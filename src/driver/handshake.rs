@@ -1,17 +1,17 @@
 //! Asks a driver whether it is ready, what it is called and what it can do.
 
 use super::channel::{Call, Channel};
-use super::csi;
-use super::csi::controller_service_capability::{self as controller, rpc::Type as Rpc};
-use super::csi::plugin_capability::{self as plugin, service::Type as Service};
 use super::metrics::Meter;
-use super::session::Profile;
+use crate::model::Capabilities;
+use crate::model::csi;
+use crate::model::csi::controller_service_capability::{self as controller, rpc::Type as Rpc};
+use crate::model::csi::plugin_capability::{self as plugin, service::Type as Service};
 
 pub async fn run(
     channel: &mut Channel,
     node_info: bool,
     replaces_in_tree: fn(&str) -> bool,
-) -> Result<Profile, String> {
+) -> Result<Capabilities, String> {
     if ask(channel, csi::ProbeRequest {}).await?.ready == Some(false) {
         return Err("the driver says that it is not ready".into());
     }
@@ -33,7 +33,7 @@ pub async fn run(
     };
     let local =
         if node_info { ask(channel, csi::NodeGetInfoRequest {}).await?.accessible_topology } else { None };
-    Ok(Profile {
+    Ok(Capabilities {
         name,
         provisions: serves(Service::ControllerService) && can(Rpc::CreateDeleteVolume),
         topology: serves(Service::VolumeAccessibilityConstraints),

@@ -2,17 +2,15 @@
 
 mod channel;
 mod codec;
-pub mod csi;
+mod connection;
 mod handshake;
-mod link;
 mod metrics;
-mod redact;
-mod session;
+mod reconnect;
 mod socket;
 #[cfg(test)]
 mod tests;
 mod witness;
 
-pub use link::Link;
-pub use session::{CallError, Endpoint, Profile, Session};
+pub use connection::{Connection, Endpoint};
+pub use reconnect::Driver;
 pub use socket::Socket;

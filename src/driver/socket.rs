@@ -15,9 +15,12 @@ use tokio::time::{sleep, timeout};
 use tonic::Code;
 
 use super::channel::{Call, Channel};
-use super::session::{CallError, Endpoint, Profile, Session};
-use super::{csi, handshake};
+use super::connection::{Connection, Endpoint};
+use super::handshake;
+use crate::model::CallError;
+use crate::model::Capabilities;
 use crate::model::Secret;
+use crate::model::csi;
 
 /// How long a call goes unanswered before we ask whether the driver is there at all.
 const SUSPICIOUS_SILENCE: Duration = Duration::from_secs(10);
@@ -31,9 +34,9 @@ pub struct Socket {
     replaces_in_tree: fn(&str) -> bool,
 }
 
-struct Connection {
+struct GrpcConnection {
     channel: Channel,
-    profile: Profile,
+    capabilities: Capabilities,
     suspicion: Arc<Notify>,
     loss: Shared<BoxFuture<'static, String>>,
     watchdog: AbortHandle,
@@ -49,11 +52,11 @@ impl Socket {
 
 #[async_trait(?Send)]
 impl Endpoint for Socket {
-    async fn connect(&self) -> Result<Rc<dyn Session>, String> {
+    async fn connect(&self) -> Result<Rc<dyn Connection>, String> {
         let place = format!("CSI driver at {}", self.path.display());
         let at_place = move |cause: String| format!("{place}: {cause}");
         let (mut channel, closed) = Channel::open(&self.path, self.timeout).await.map_err(&at_place)?;
-        let profile =
+        let capabilities =
             handshake::run(&mut channel, self.node_info, self.replaces_in_tree).await.map_err(&at_place)?;
 
         let suspicion = Arc::new(Notify::new());
@@ -65,7 +68,13 @@ impl Endpoint for Socket {
                 Ok(cause) = hung => cause,
             })
         };
-        Ok(Rc::new(Connection { channel, profile, suspicion, loss: loss.boxed().shared(), watchdog }))
+        Ok(Rc::new(GrpcConnection {
+            channel,
+            capabilities,
+            suspicion,
+            loss: loss.boxed().shared(),
+            watchdog,
+        }))
     }
 }
 
@@ -86,7 +95,7 @@ fn timed_out<T>(outcome: &Result<T, CallError>) -> bool {
     outcome.as_ref().is_err_and(|error| error.code == Code::DeadlineExceeded && !error.from_driver)
 }
 
-impl Connection {
+impl GrpcConnection {
     async fn call<C: Call>(&self, request: C, migrated: bool) -> Result<C::Reply, CallError> {
         let mut call = pin!(self.channel.call(request, migrated));
         loop {
@@ -101,16 +110,16 @@ impl Connection {
     }
 }
 
-impl Drop for Connection {
+impl Drop for GrpcConnection {
     fn drop(&mut self) {
         self.watchdog.abort();
     }
 }
 
 #[async_trait(?Send)]
-impl Session for Connection {
-    fn profile(&self) -> &Profile {
-        &self.profile
+impl Connection for GrpcConnection {
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
     }
 
     async fn create_volume(

@@ -14,8 +14,8 @@ use percent_encoding::percent_decode;
 use tonic::body::Body;
 use tonic::{Code, Status};
 
-use super::session::CallError;
-use crate::causes::with_causes;
+use crate::model::CallError;
+use crate::model::causes::with_causes;
 
 /// Holds how the stream ended: with a status, which may be OK, or with a break.
 #[derive(Clone, Default)]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::page::Header;
 use crate::cluster::election::Epoch;
-use crate::safeguard::Safeguard;
+use crate::plan::safeguard::Safeguard;
 
 /// A page that nobody has vouched for in this long may have missed a sidecar that keeps no journal.
 pub const LONGEST_NEGLECT: Duration = Duration::from_mins(10);

@@ -5,8 +5,8 @@ use std::rc::Rc;
 
 use tokio::time::Instant;
 
-use super::entry::{Closing, Entry, Ticket};
-use super::page::{Marks, Record, Segments};
+use super::entry::{Closing, Entry, IntentId};
+use super::page::{IntentStatus, PackedSegments, Record};
 use crate::plan::intent::Intent;
 
 const LONGEST_PARKING_NOTE: usize = 200;
@@ -32,20 +32,20 @@ pub enum Sight {
 
 #[derive(Default)]
 pub struct Entries {
-    map: BTreeMap<Ticket, Entry>,
+    map: BTreeMap<IntentId, Entry>,
     notices: Vec<Notice>,
 }
 
 impl Entries {
-    pub fn get(&self, ticket: &Ticket) -> Option<&Entry> {
+    pub fn get(&self, ticket: &IntentId) -> Option<&Entry> {
         self.map.get(ticket)
     }
 
-    pub fn get_open(&self, ticket: &Ticket) -> Option<&Entry> {
+    pub fn get_open(&self, ticket: &IntentId) -> Option<&Entry> {
         self.get(ticket).filter(|entry| entry.is_open())
     }
 
-    pub fn get_mut(&mut self, ticket: &Ticket) -> Option<&mut Entry> {
+    pub fn get_mut(&mut self, ticket: &IntentId) -> Option<&mut Entry> {
         self.map.get_mut(ticket)
     }
 
@@ -62,7 +62,7 @@ impl Entries {
     }
 
     pub fn of_claim(&self, uid: &str) -> impl Iterator<Item = &Entry> {
-        self.map.range(Ticket::all_of(uid)).map(|(_, entry)| entry)
+        self.map.range(IntentId::all_of(uid)).map(|(_, entry)| entry)
     }
 
     pub fn notify(&mut self, notice: Notice) {
@@ -73,26 +73,26 @@ impl Entries {
         std::mem::take(&mut self.notices)
     }
 
-    pub fn open(&mut self, intent: Rc<Intent>, id: u32, now: i64) -> Ticket {
+    pub fn open(&mut self, intent: Rc<Intent>, id: u32, now: i64) -> IntentId {
         let segments = intent.placement.as_ref().map(|placement| {
             let mut known = self.iter().filter_map(|entry| entry.record.segments.as_ref()).take(256);
             let same = known.find(|segments| segments.terms == placement.requisite).cloned();
-            same.unwrap_or_else(|| Rc::new(Segments::new(placement.requisite.clone())))
+            same.unwrap_or_else(|| Rc::new(PackedSegments::new(placement.requisite.clone())))
         });
-        let record = Record { id, opened: now, intent, marks: Marks::default(), segments };
-        let ticket = Ticket::of(&record);
+        let record = Record { id, opened: now, intent, status: IntentStatus::default(), segments };
+        let ticket = IntentId::of(&record);
         self.map.insert(ticket.clone(), Entry::new(record));
         ticket
     }
 
     /// Takes over an outcome that an earlier spell as leader could not store.
     pub fn carry(&mut self, mut record: Record) {
-        (record.marks.suspect, record.marks.shared) = (true, true);
+        (record.status.suspect, record.status.shared) = (true, true);
         self.notices.push(Notice::Adopted(record.intent.clone()));
-        self.map.insert(Ticket::of(&record), Entry { sent: true, ..Entry::new(record) });
+        self.map.insert(IntentId::of(&record), Entry { sent: true, ..Entry::new(record) });
     }
 
-    pub fn close(&mut self, ticket: &Ticket, closing: Closing, due: Instant) {
+    pub fn close(&mut self, ticket: &IntentId, closing: Closing, due: Instant) {
         match self.map.get_mut(ticket) {
             Some(entry) if entry.may_be_made_again(closing) => {
                 self.notices.push(Notice::Adopted(entry.record.intent.clone()));
@@ -102,15 +102,15 @@ impl Entries {
         }
     }
 
-    pub fn park(&mut self, ticket: &Ticket, cause: Option<&str>) {
+    pub fn park(&mut self, ticket: &IntentId, cause: Option<&str>) {
         if let Some(entry) = self.map.get_mut(ticket) {
             let shortened =
                 |cause: &str| cause.get(..cause.floor_char_boundary(LONGEST_PARKING_NOTE)).map(Into::into);
-            entry.record.marks.parked = cause.and_then(shortened);
+            entry.record.status.parked = cause.and_then(shortened);
         }
     }
 
-    fn remove(&mut self, ticket: &Ticket) {
+    fn remove(&mut self, ticket: &IntentId) {
         self.notices.extend(self.map.remove(ticket).map(|entry| Notice::Gone(entry.record.intent)));
     }
 
@@ -147,7 +147,7 @@ impl Entries {
             entry.contested |= !is_elected;
             match (&entry.stored, entry.sent) {
                 (Some(_), _) => {}
-                (None, true) => entry.record.marks.suspect = true,
+                (None, true) => entry.record.status.suspect = true,
                 (None, false) => withdrawn.push(ticket.clone()),
             }
         }
@@ -156,7 +156,7 @@ impl Entries {
 
     pub fn suspect_page(&mut self, page: usize) {
         for entry in self.iter_mut().filter(|entry| entry.page == Some(page) && entry.stored.is_some()) {
-            entry.record.marks.suspect = true;
+            entry.record.status.suspect = true;
         }
     }
 
@@ -165,7 +165,7 @@ impl Entries {
         if sight == Sight::Replaced {
             self.suspect_page(page);
         }
-        let present: BTreeSet<Ticket> = records.iter().map(Ticket::of).collect();
+        let present: BTreeSet<IntentId> = records.iter().map(IntentId::of).collect();
         let mut ended = Vec::new();
         for (ticket, entry) in &mut self.map {
             entry.needs_rewrite &= !(sight == Sight::Written && present.contains(ticket));
@@ -182,24 +182,24 @@ impl Entries {
     }
 
     fn merge_record(&mut self, page: usize, record: Record, doubt_stranger: bool) {
-        let (ticket, stored) = (Ticket::of(&record), record.marks.clone());
+        let (ticket, stored) = (IntentId::of(&record), record.status.clone());
         if !self.map.contains_key(&ticket) {
             self.notices.push(Notice::Adopted(record.intent.clone()));
         }
         let entry = self.map.entry(ticket).or_insert_with(|| {
-            let marks = Marks { suspect: doubt_stranger, shared: true, ..stored.clone() };
-            Entry::new(Record { marks, ..record })
+            let status = IntentStatus { suspect: doubt_stranger, shared: true, ..stored.clone() };
+            Entry::new(Record { status, ..record })
         });
-        let marks = &mut entry.record.marks;
-        (marks.suspect, marks.shared) = (marks.suspect || stored.suspect, marks.shared || stored.shared);
+        let status = &mut entry.record.status;
+        (status.suspect, status.shared) = (status.suspect || stored.suspect, status.shared || stored.shared);
         // The reason for parking is only for show: two writers must not fight over it.
-        if entry.stored.as_ref().is_some_and(|before| before.parked == marks.parked) {
-            if marks.parked.is_some() && stored.parked.is_none() {
+        if entry.stored.as_ref().is_some_and(|before| before.parked == status.parked) {
+            if status.parked.is_some() && stored.parked.is_none() {
                 self.notices.push(Notice::Adopted(entry.record.intent.clone()));
             }
-            marks.parked.clone_from(&stored.parked);
+            status.parked.clone_from(&stored.parked);
         }
-        if marks.shared && entry.closing.take_if(|(closing, _)| *closing == Closing::NothingMade).is_some() {
+        if status.shared && entry.closing.take_if(|(closing, _)| *closing == Closing::NothingMade).is_some() {
             self.notices.push(Notice::Adopted(entry.record.intent.clone()));
         }
         (entry.page, entry.stored, entry.homeless) = (Some(page), Some(stored), false);

@@ -5,13 +5,13 @@ use std::rc::Rc;
 
 use tokio::time::Instant;
 
-use super::page::{Marks, Record};
+use super::page::{IntentStatus, Record};
 
 /// Names one intent: its claim's UID and its own id.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket(Rc<str>, u32);
+pub struct IntentId(Rc<str>, u32);
 
-impl Ticket {
+impl IntentId {
     pub fn of(record: &Record) -> Self {
         Self(record.intent.claim_uid.as_str().into(), record.id)
     }
@@ -39,7 +39,7 @@ pub struct Entry {
     /// The page that holds it, or to which a write that holds it has been sent.
     pub page: Option<usize>,
     /// The marks as that page was last known to hold them.
-    pub stored: Option<Marks>,
+    pub stored: Option<IntentStatus>,
     /// Its request has left this process.
     pub sent: bool,
     /// Another pod, which no election holds back, has written while it was open.
@@ -76,11 +76,11 @@ impl Entry {
         match closing {
             Closing::Settled => false,
             Closing::Deleted => self.contested,
-            Closing::NothingMade => self.record.marks.shared,
+            Closing::NothingMade => self.record.status.shared,
         }
     }
 
     pub fn is_unwritten(&self) -> bool {
-        self.is_open() && (self.needs_rewrite || self.stored.as_ref() != Some(&self.record.marks))
+        self.is_open() && (self.needs_rewrite || self.stored.as_ref() != Some(&self.record.status))
     }
 }

@@ -37,7 +37,7 @@ impl Journal {
         let (ledger, now) = (self.ledger.borrow(), Instant::now());
         let until = self.out_of_use_since.get().unwrap_or(now) + LONGEST_NEGLECT + ROUNDING;
         let is_trusted = |entry: &&Entry| {
-            entry.page.is_some() && !entry.stored.as_ref().is_some_and(|marks| marks.suspect)
+            entry.page.is_some() && !entry.stored.as_ref().is_some_and(|status| status.suspect)
         };
         let known =
             ledger.entries.iter().filter(is_trusted).map(|entry| (entry.record.intent.clone(), until));

@@ -13,6 +13,7 @@ mod room;
 mod scribe;
 #[cfg(test)]
 mod tests;
+pub mod unconfirmed;
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -23,16 +24,16 @@ use tokio::time::Instant;
 use self::entries::Entries;
 pub use self::entries::Notice;
 use self::entry::Entry;
-pub use self::entry::{Closing, Ticket};
+pub use self::entry::{Closing, IntentId};
 use self::ledger::Ledger;
 pub use self::legacy::Legacy;
-use self::page::{Marks, Record};
+use self::page::{IntentStatus, Record};
 use crate::cluster::election::Epoch;
-use crate::cluster::lease_names::Owner;
-use crate::config::JournalMode;
+use crate::cluster::lease_names::LeaseScope;
+use crate::model::config::JournalMode;
 use crate::plan::intent::Intent;
 use crate::plan::source::Source;
-use crate::work::{Clock, Signal};
+use crate::runtime::{Clock, Signal};
 
 /// The name of the journal's concern in `Health`.
 pub const HEALTH_PART: &str = "journal";
@@ -87,7 +88,13 @@ pub struct Journal {
 }
 
 impl Journal {
-    pub fn new(mode: JournalMode, owner: Owner, namespace: &str, epoch: Option<Epoch>, clock: Clock) -> Self {
+    pub fn new(
+        mode: JournalMode,
+        owner: LeaseScope,
+        namespace: &str,
+        epoch: Option<Epoch>,
+        clock: Clock,
+    ) -> Self {
         let availability = match mode {
             JournalMode::Off => Availability::Lost("--journal=off".into()),
             JournalMode::Auto | JournalMode::Required => Availability::Loading,
@@ -152,12 +159,12 @@ impl Journal {
     }
 
     /// If another writer gets in before it is stored, it is withdrawn.
-    pub fn open(&self, intent: Rc<Intent>) -> Ticket {
+    pub fn open(&self, intent: Rc<Intent>) -> IntentId {
         self.change(|entries| entries.open(intent, fastrand::u32(..), (self.clock)().as_second()))
     }
 
     /// Waits until the intent and its marks are stored, or it is clear that they will not be.
-    pub async fn custody(&self, ticket: &Ticket) -> Custody {
+    pub async fn custody(&self, ticket: &IntentId) -> Custody {
         let look = || {
             let (ledger, availability) = (self.ledger.borrow(), self.availability.borrow());
             let Some(entry) = ledger.entries.get_open(ticket) else {
@@ -174,44 +181,44 @@ impl Journal {
     }
 
     /// Either this write shows us another pod's closing, or that pod's write shows it that we are still at work.
-    pub async fn store_again(&self, ticket: &Ticket) {
+    pub async fn store_again(&self, ticket: &IntentId) {
         self.change(|entries| entries.get_mut(ticket).map(|entry| entry.needs_rewrite = true));
         self.custody(ticket).await;
     }
 
-    pub fn note_sent(&self, ticket: &Ticket) {
+    pub fn note_sent(&self, ticket: &IntentId) {
         if let Some(entry) = self.ledger.borrow_mut().entries.get_mut(ticket) {
             entry.sent = true;
         }
     }
 
     /// `None` once the intent is closed.
-    pub fn marks(&self, ticket: &Ticket) -> Option<Marks> {
-        self.ledger.borrow().entries.get_open(ticket).map(|entry| entry.record.marks.clone())
+    pub fn status(&self, ticket: &IntentId) -> Option<IntentStatus> {
+        self.ledger.borrow().entries.get_open(ticket).map(|entry| entry.record.status.clone())
     }
 
     /// Another pod may be at work on it right now, and have replaced the volume by a new one with the same id.
-    pub fn is_contested(&self, ticket: &Ticket) -> bool {
+    pub fn is_contested(&self, ticket: &IntentId) -> bool {
         self.ledger.borrow().entries.get(ticket).is_some_and(|entry| entry.contested)
     }
 
-    pub fn suspect(&self, ticket: &Ticket) {
-        self.change(|entries| entries.get_mut(ticket).map(|entry| entry.record.marks.suspect = true));
+    pub fn suspect(&self, ticket: &IntentId) {
+        self.change(|entries| entries.get_mut(ticket).map(|entry| entry.record.status.suspect = true));
     }
 
     pub fn suspect_all(&self, matches: impl Fn(&Intent) -> bool) {
         self.change(|entries| {
             let concerned = entries.iter_mut().filter(|entry| matches(&entry.record.intent));
-            concerned.for_each(|entry| entry.record.marks.suspect = true);
+            concerned.for_each(|entry| entry.record.status.suspect = true);
         });
     }
 
     /// `None` resumes it.
-    pub fn park(&self, ticket: &Ticket, cause: Option<&str>) {
+    pub fn park(&self, ticket: &IntentId, cause: Option<&str>) {
         self.change(|entries| entries.park(ticket, cause));
     }
 
-    pub fn close(&self, ticket: &Ticket, closing: Closing) {
+    pub fn close(&self, ticket: &IntentId, closing: Closing) {
         self.change(|entries| entries.close(ticket, closing, Instant::now() + CLOSING_DELAY));
     }
 
@@ -252,12 +259,12 @@ impl Journal {
     }
 
     /// The claim's oldest open intent, unless that is parked and another is not.
-    pub fn open_for(&self, claim_uid: &str) -> Option<(Ticket, Rc<Intent>)> {
+    pub fn open_for(&self, claim_uid: &str) -> Option<(IntentId, Rc<Intent>)> {
         let ledger = self.ledger.borrow();
         let open =
             ledger.entries.of_claim(claim_uid).filter(|entry| entry.is_open()).map(|entry| &entry.record);
-        open.min_by_key(|record| (record.marks.parked.is_some(), record.opened))
-            .map(|record| (Ticket::of(record), record.intent.clone()))
+        open.min_by_key(|record| (record.status.parked.is_some(), record.opened))
+            .map(|record| (IntentId::of(record), record.intent.clone()))
     }
 
     /// The intents for a volume of this name that could still act on it.
@@ -269,12 +276,12 @@ impl Journal {
         let is_lost = matches!(*self.availability.borrow(), Availability::Lost(_));
         ledger.worked_blind |= is_lost;
         let holds = |entry: &&Entry| {
-            let marks = if is_lost || entry.page.is_none() {
-                Some(&entry.record.marks)
+            let status = if is_lost || entry.page.is_none() {
+                Some(&entry.record.status)
             } else {
                 entry.stored.as_ref()
             };
-            let is_harmless = marks.is_some_and(|marks| marks.suspect && marks.parked.is_some());
+            let is_harmless = status.is_some_and(|status| status.suspect && status.parked.is_some());
             entry.record.intent.volume == volume && !is_harmless && (entry.is_open() || !is_lost)
         };
         ledger.entries.iter().filter(holds).map(|entry| entry.record.intent.clone()).collect()

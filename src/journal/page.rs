@@ -7,13 +7,13 @@ use serde::{Deserialize, Serialize};
 
 use super::packing::{pack, unpack};
 use crate::cluster::election::Epoch;
-use crate::cluster::lease_names::{Owner, ROLE_LABEL};
+use crate::cluster::lease_names::{LeaseScope, ROLE_LABEL};
 use crate::model::{Lease, Map, is_default, stable_digest};
 use crate::plan::intent::Intent;
-use crate::plan::topology::{Placement, Terms};
+use crate::plan::topology::{Segments, TopologyRequirement};
 
-const FORMAT: u32 = 1;
-const FORMAT_KEY: &str = "csi-provisioner/format";
+pub(super) const FORMAT: u32 = 1;
+pub(super) const FORMAT_KEY: &str = "csi-provisioner/format";
 const HEADER_KEY: &str = "csi-provisioner/header";
 const INTENTS_KEY: &str = "csi-provisioner/intents";
 const SEGMENTS_PREFIX: &str = "csi-provisioner/segments.";
@@ -30,7 +30,7 @@ pub struct Page {
 #[serde(rename_all = "camelCase")]
 pub struct Header {
     #[serde(flatten)]
-    pub owner: Owner,
+    pub owner: LeaseScope,
     /// The UID of the Lease that this was written to. A restored copy has another.
     pub uid: String,
     /// When a sidecar last vouched for the page, in Unix seconds.
@@ -50,13 +50,13 @@ pub struct Record {
     /// In Unix seconds.
     pub opened: i64,
     pub intent: Rc<Intent>,
-    pub marks: Marks,
-    pub segments: Option<Rc<Segments>>,
+    pub status: IntentStatus,
+    pub segments: Option<Rc<PackedSegments>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Marks {
+pub struct IntentStatus {
     /// The intent may have outlived its PV. Never cleared.
     #[serde(skip_serializing_if = "is_default")]
     pub suspect: bool,
@@ -66,12 +66,24 @@ pub struct Marks {
     /// Why it cannot be acted on.
     #[serde(skip_serializing_if = "is_default")]
     pub parked: Option<String>,
+    /// How many times in a row the driver's connection broke while the request was in flight.
+    #[serde(skip_serializing_if = "is_default")]
+    pub breaks: u32,
+    /// The driver gave a final error after a call that it had not answered, so the request is not repeated.
+    #[serde(skip_serializing_if = "is_default")]
+    pub refused: bool,
+    /// The claim's class or node has changed, and the claim goes on with a new request.
+    #[serde(skip_serializing_if = "is_default")]
+    pub superseded: bool,
+    /// Why the volume may exist and cannot be asked for again. The record is on its way to the Lease for those.
+    #[serde(skip_serializing_if = "is_default")]
+    pub unconfirmed: Option<String>,
 }
 
 /// A list of topology segments, packed once for all the intents that share it.
 #[derive(Debug, PartialEq)]
-pub struct Segments {
-    pub terms: Terms,
+pub struct PackedSegments {
+    pub terms: Segments,
     pub digest: String,
     pub packed: String,
 }
@@ -93,13 +105,13 @@ struct StoredRecord {
     #[serde(flatten)]
     intent: Rc<Intent>,
     #[serde(flatten)]
-    marks: Marks,
+    status: IntentStatus,
     /// The digest of the requisite list, and the index at which the preferred list starts.
     #[serde(default, skip_serializing_if = "is_default")]
     segments: Option<(String, usize)>,
 }
 
-impl Marks {
+impl IntentStatus {
     pub const STATES: [&str; 3] = ["open", "suspect", "parked"];
 
     pub fn state(&self) -> &'static str {
@@ -112,8 +124,8 @@ impl Marks {
     }
 }
 
-impl Segments {
-    pub fn new(terms: Terms) -> Self {
+impl PackedSegments {
+    pub fn new(terms: Segments) -> Self {
         let packed = pack(&terms);
         Self { terms, digest: stable_digest(packed.as_bytes()), packed }
     }
@@ -126,7 +138,7 @@ impl Record {
             id: self.id,
             opened: self.opened,
             intent: self.intent.clone(),
-            marks: self.marks.clone(),
+            status: self.status.clone(),
             segments: segments.map(|(segments, placement)| (segments.digest.clone(), placement.first)),
         }
     }
@@ -140,12 +152,7 @@ impl Record {
 impl Page {
     /// The caller checks that `header.owner` is the one that it expects.
     pub fn read(lease: &Lease) -> Result<Self, Unusable> {
-        let annotations = lease.metadata.annotations.as_ref().ok_or(Unusable::Foreign)?;
-        match annotations.get(FORMAT_KEY).ok_or(Unusable::Foreign)?.parse() {
-            Ok(FORMAT) => Self::read_annotations(annotations).map_err(Unusable::Corrupt),
-            Ok(format) if format > FORMAT => Err(Unusable::Newer(format)),
-            _ => Err(Unusable::Corrupt(format!("{FORMAT_KEY} is not a format number"))),
-        }
+        Self::read_annotations(annotations_of(lease)?).map_err(Unusable::Corrupt)
     }
 
     fn read_annotations(annotations: &Map) -> Result<Self, String> {
@@ -153,7 +160,7 @@ impl Page {
         if header.pages > MOST_PAGES {
             return Err(format!("it counts {} pages, and the limit is {MOST_PAGES}", header.pages));
         }
-        let mut lists: BTreeMap<String, Rc<Segments>> = BTreeMap::new();
+        let mut lists: BTreeMap<String, Rc<PackedSegments>> = BTreeMap::new();
         let mut records = Vec::new();
         for mut stored in field::<Vec<StoredRecord>>(annotations, INTENTS_KEY)? {
             let mut segments = None;
@@ -169,12 +176,12 @@ impl Page {
                     ));
                 }
                 Rc::make_mut(&mut stored.intent).placement =
-                    Some(Placement { requisite: list.terms.clone(), first });
+                    Some(TopologyRequirement { requisite: list.terms.clone(), first });
                 lists.insert(digest, list.clone());
                 segments = Some(list);
             }
-            let StoredRecord { id, opened, intent, marks, .. } = stored;
-            records.push(Record { id, opened, intent, marks, segments });
+            let StoredRecord { id, opened, intent, status, .. } = stored;
+            records.push(Record { id, opened, intent, status, segments });
         }
         Ok(Self { header, records })
     }
@@ -198,13 +205,27 @@ impl Page {
     }
 }
 
+/// The Lease's annotations, if they are in a format that this release reads.
+pub(super) fn annotations_of(lease: &Lease) -> Result<&Map, Unusable> {
+    let annotations = lease.metadata.annotations.as_ref().ok_or(Unusable::Foreign)?;
+    match annotations.get(FORMAT_KEY).ok_or(Unusable::Foreign)?.parse() {
+        Ok(FORMAT) => Ok(annotations),
+        Ok(format) if format > FORMAT => Err(Unusable::Newer(format)),
+        _ => Err(Unusable::Corrupt(format!("{FORMAT_KEY} is not a format number"))),
+    }
+}
+
 fn field<T: serde::de::DeserializeOwned>(annotations: &Map, key: &str) -> Result<T, String> {
     let text = annotations.get(key).ok_or_else(|| format!("{key} is missing"))?;
     unpack(text).map_err(|error| format!("{key}: {error}"))
 }
 
-fn read_segments(annotations: &Map, digest: &str) -> Result<Segments, String> {
+fn read_segments(annotations: &Map, digest: &str) -> Result<PackedSegments, String> {
     let key = format!("{SEGMENTS_PREFIX}{digest}");
     let terms = field(annotations, &key)?;
-    Ok(Segments { terms, digest: digest.into(), packed: annotations.get(&key).cloned().unwrap_or_default() })
+    Ok(PackedSegments {
+        terms,
+        digest: digest.into(),
+        packed: annotations.get(&key).cloned().unwrap_or_default(),
+    })
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use super::entry::Entry;
-use super::page::Segments;
+use super::page::PackedSegments;
 
 /// Keeps each write small, however many intents are stuck.
 const MOST_INTENTS: usize = 160;
@@ -21,7 +21,7 @@ pub struct Load {
 }
 
 impl Load {
-    fn new_list<'a>(&self, entry: &'a Entry) -> Option<&'a Segments> {
+    fn new_list<'a>(&self, entry: &'a Entry) -> Option<&'a PackedSegments> {
         entry.record.segments.as_deref().filter(|list| !self.lists.contains(list.digest.as_str()))
     }
 

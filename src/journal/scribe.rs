@@ -10,12 +10,12 @@ use super::entries::Notice;
 use super::ledger::{Finding, Step};
 use super::{Availability, HEALTH_PART, Journal};
 use crate::cluster::election::Epoch;
-use crate::cluster::{Api, ApiError, ApiResult, Fault};
-use crate::config::{JournalMode, RetryDelays};
+use crate::cluster::{Api, ApiError, ApiResult, ErrorKind};
 use crate::model::Lease;
-use crate::observe::health::{Concern, Health};
-use crate::observe::metrics::METRICS;
-use crate::work::backoff;
+use crate::model::config::{JournalMode, RetryDelays};
+use crate::runtime::backoff;
+use crate::runtime::health::{Condition, Health};
+use crate::runtime::metrics::METRICS;
 
 const LOOK_PERIOD: Duration = Duration::from_secs(30);
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -145,7 +145,7 @@ impl Scribe<'_> {
             let ledger = &mut *self.journal.ledger.borrow_mut();
             // Whatever went wrong, only a read tells what the page now holds.
             ledger.distrust(Some(index));
-            if matches!(error.fault, Fault::Forbidden | Fault::Invalid) {
+            if matches!(error.kind, ErrorKind::Forbidden | ErrorKind::Invalid) {
                 ledger.entries.unplace(index);
             }
         })?;
@@ -164,15 +164,15 @@ impl Scribe<'_> {
     async fn fail(&mut self, error: &ApiError, began: Instant) {
         let (since, earlier) = self.failing.unwrap_or((began, 0));
         self.failing = Some((since, earlier.saturating_add(1)));
-        let lost_a_race = matches!(error.fault, Fault::Conflict | Fault::AlreadyExists);
+        let lost_a_race = matches!(error.kind, ErrorKind::Conflict | ErrorKind::AlreadyExists);
         if !lost_a_race {
             self.journal.failures.set(self.journal.failures.get() + 1);
             self.journal.last_failure.set(Some(Instant::now()));
         }
         // A deleted page also answers NotFound or Invalid, once; a missing namespace or a webhook does every time.
-        let is_refused = match error.fault {
-            Fault::Forbidden | Fault::NotServed => true,
-            Fault::NotFound | Fault::Invalid => earlier >= 2,
+        let is_refused = match error.kind {
+            ErrorKind::Forbidden | ErrorKind::NotServed => true,
+            ErrorKind::NotFound | ErrorKind::Invalid => earlier >= 2,
             _ => false,
         };
         if is_refused || since.elapsed() > LONGEST_NEGLECT + PATIENCE {
@@ -220,12 +220,12 @@ impl Scribe<'_> {
         METRICS.journal_in_use.set(f64::from(u8::from(outage.is_none())));
         let unusable = || {
             let (index, cause) = ledger.unusable_pages().next()?;
-            Some(Concern::Note(ledger.describe_unusable(index, cause)))
+            Some(Condition::Degraded(ledger.describe_unusable(index, cause)))
         };
-        let concern = outage.map(|cause| match self.mode {
-            JournalMode::Required => Concern::Fault(format!("out of use, so new claims wait: {cause}")),
-            _ => Concern::Note(format!("out of use, working from memory: {cause}")),
+        let condition = outage.map(|cause| match self.mode {
+            JournalMode::Required => Condition::NotReady(format!("out of use, so new claims wait: {cause}")),
+            _ => Condition::Degraded(format!("out of use, working from memory: {cause}")),
         });
-        self.health.set(HEALTH_PART, concern.or_else(unusable));
+        self.health.set(HEALTH_PART, condition.or_else(unusable));
     }
 }

@@ -6,23 +6,23 @@ use tokio::time::Instant;
 
 use super::entry::Closing;
 use super::ledger::{Ledger, Step};
-use super::page::{Header, Marks, Page, Record, Segments, Unusable};
+use super::page::{Header, IntentStatus, PackedSegments, Page, Record, Unusable};
 use crate::cluster::election::Epoch;
-use crate::cluster::lease_names::Owner;
+use crate::cluster::lease_names::LeaseScope;
 use crate::model::{Key, Lease, SecretReference};
 use crate::plan::intent::{Content, Intent, Parameters};
 use crate::plan::secrets::SecretRefs;
 use crate::plan::source::Source;
-use crate::plan::topology::{Placement, Terms};
+use crate::plan::topology::{Segments, TopologyRequirement};
 
 /// Written by the first release. It must never change, and every later release must open it.
 const FORMAT_1: &str = include_str!("../../tests/fixtures/journal-format-1.json");
 
-fn owner() -> Owner {
-    Owner { driver: "disk.example.com".into(), node: None }
+fn owner() -> LeaseScope {
+    LeaseScope { driver: "disk.example.com".into(), node: None }
 }
 
-fn zones(count: usize) -> Terms {
+fn zones(count: usize) -> Segments {
     (0..count).map(|zone| [("disk.example.com/zone".into(), format!("zone-{zone:04}"))].into()).collect()
 }
 
@@ -39,10 +39,10 @@ fn plain_intent(uid: &str) -> Intent {
     }
 }
 
-fn record(id: u32, intent: Intent, marks: Marks) -> Record {
+fn record(id: u32, intent: Intent, status: IntentStatus) -> Record {
     let segments =
-        intent.placement.as_ref().map(|placement| Rc::new(Segments::new(placement.requisite.clone())));
-    Record { id, opened: 1_800_000_000, intent: Rc::new(intent), marks, segments }
+        intent.placement.as_ref().map(|placement| Rc::new(PackedSegments::new(placement.requisite.clone())));
+    Record { id, opened: 1_800_000_000, intent: Rc::new(intent), status, segments }
 }
 
 fn parameters() -> Parameters {
@@ -78,17 +78,22 @@ fn sample() -> Page {
             node_expand: secret("f"),
             controller_modify: secret("g"),
         },
-        placement: Some(Placement { requisite: zones(120), first: 7 }),
+        placement: Some(TopologyRequirement { requisite: zones(120), first: 7 }),
         ..plain_intent("1")
     };
     let content =
         Some(Content { source: Source::Claim(Key::new("shop", "original")), handle: "disk-1".into() });
-    let placement = Some(Placement { requisite: zones(2), first: 1 });
+    let placement = Some(TopologyRequirement { requisite: zones(2), first: 1 });
     let clone = Intent { block: true, content, placement, ..plain_intent("2") };
     let digested = |intent: Intent| Intent { digest: intent.request_digest(&parameters()), ..intent };
-    let marks = Marks { suspect: true, shared: true, parked: Some("its storageclass fast is gone".into()) };
+    let status = IntentStatus {
+        suspect: true,
+        shared: true,
+        parked: Some("its storageclass fast is gone".into()),
+        ..IntentStatus::default()
+    };
     let header = Header {
-        owner: Owner { node: Some("node-7".into()), ..owner() },
+        owner: LeaseScope { node: Some("node-7".into()), ..owner() },
         uid: "page-uid".into(),
         tended: 1_800_000_060,
         writes: 9,
@@ -97,7 +102,7 @@ fn sample() -> Page {
     };
     Page {
         header,
-        records: vec![record(1, digested(full), marks), record(2, digested(clone), Marks::default())],
+        records: vec![record(1, digested(full), status), record(2, digested(clone), IntentStatus::default())],
     }
 }
 
@@ -118,7 +123,7 @@ fn a_page_of_format_1_opens_whole_under_its_name() {
     let lease: Lease = serde_json::from_str(FORMAT_1).unwrap();
     let (page, wanted) = (Page::read(&lease).unwrap(), sample());
     let essence = |page: &Page| {
-        Vec::from_iter(page.records.iter().map(|it| (it.id, it.opened, it.intent.clone(), it.marks.clone())))
+        Vec::from_iter(page.records.iter().map(|it| (it.id, it.opened, it.intent.clone(), it.status.clone())))
     };
     assert_eq!((&page.header, essence(&page)), (&wanted.header, essence(&wanted)));
     assert_eq!(lease.metadata.name, Some(page.header.owner.page(0)));
@@ -161,7 +166,7 @@ fn a_thousand_intents_with_5000_segments_fit_and_are_found_without_the_first_pag
     let (mut pages, requisite) = (Vec::new(), zones(5000));
     let mut ledger = loaded(&mut pages);
     for number in 0..1000 {
-        let placement = Some(Placement { requisite: requisite.clone(), first: number });
+        let placement = Some(TopologyRequirement { requisite: requisite.clone(), first: number });
         ledger.entries.open(Rc::new(Intent { placement, ..plain_intent(&number.to_string()) }), 0, 0);
     }
     settle(&mut ledger, &mut pages);
@@ -171,7 +176,7 @@ fn a_thousand_intents_with_5000_segments_fit_and_are_found_without_the_first_pag
         assert!(bytes < 256 << 10, "{bytes} bytes");
     }
     let successor = loaded(&mut pages);
-    assert_eq!(successor.entries.iter().filter(|entry| !entry.record.marks.suspect).count(), 1000);
+    assert_eq!(successor.entries.iter().filter(|entry| !entry.record.status.suspect).count(), 1000);
 
     let on_first = Page::read(&pages[0].take().unwrap()).unwrap().records.len();
     assert_eq!(loaded(&mut pages).entries.iter().len(), 1000 - on_first);
@@ -190,7 +195,7 @@ fn an_intent_that_another_has_taken_up_is_not_closed_as_having_left_nothing() {
         author.distrust(None);
         settle(&mut author, &mut pages);
         assert!(
-            author.entries.get(&ticket).is_some_and(|entry| entry.is_open() && entry.record.marks.shared)
+            author.entries.get(&ticket).is_some_and(|entry| entry.is_open() && entry.record.status.shared)
         );
     }
 }
@@ -220,7 +225,10 @@ fn an_elected_leader_stops_counting_pages_once_they_are_empty_and_can_use_them_a
         let tickets: Vec<_> = (0..400).map(open).collect();
         settle(&mut ledger, &mut pages);
         assert_eq!(counted(&pages), 3);
-        assert_eq!(ledger.entries.iter().filter(|entry| entry.stored == Some(Marks::default())).count(), 400);
+        assert_eq!(
+            ledger.entries.iter().filter(|entry| entry.stored == Some(IntentStatus::default())).count(),
+            400
+        );
         tickets.iter().for_each(|ticket| ledger.entries.close(ticket, Closing::Settled, Instant::now()));
         settle(&mut ledger, &mut pages);
         assert_eq!(counted(&pages), 1);
@@ -238,9 +246,9 @@ proptest! {
         suspect: bool,
     ) {
         let records = texts.into_iter().enumerate().map(|(id, [uid, class, option, parked])| {
-            let placement = (segments > id).then(|| Placement { requisite: zones(segments), first: id });
+            let placement = (segments > id).then(|| TopologyRequirement { requisite: zones(segments), first: id });
             let intent = Intent { class, bytes, mount_options: vec![option], placement, ..plain_intent(&uid) };
-            record(id as u32, intent, Marks { suspect, shared: false, parked: Some(parked) })
+            record(id as u32, intent, IntentStatus { suspect, parked: Some(parked), ..IntentStatus::default() })
         });
         let page = Page { records: records.collect(), ..sample() };
         prop_assert_eq!(Page::read(&lease_of(&page)), Ok(page));

@@ -3,10 +3,10 @@
 use super::Lease;
 use super::capacity::StorageCapacity;
 use super::claim::Claim;
+use super::pv::Pv;
 use super::secret::Secret;
 use super::snapshot::{Grant, Snapshot, SnapshotContent};
 use super::storage::{Attachment, AttributesClass, Class, CsiNode, Node};
-use super::volume::Volume;
 
 /// A record type that stands for one kind.
 pub trait Record: Sized + Into<Object> {
@@ -68,7 +68,7 @@ macro_rules! kinds {
 
 kinds! {
     Claim: "" ["v1"] "persistentvolumeclaims" "PersistentVolumeClaim",
-    Volume: "" ["v1"] "persistentvolumes" "PersistentVolume",
+    Pv: "" ["v1"] "persistentvolumes" "PersistentVolume",
     Node: "" ["v1"] "nodes" "Node",
     Secret: "" ["v1"] "secrets" "Secret",
     Class: "storage.k8s.io" ["v1"] "storageclasses" "StorageClass",

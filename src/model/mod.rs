@@ -5,25 +5,34 @@
 //! odd object cannot fail a list. A record loses fields, so none is ever sent back in an update.
 
 mod capacity;
+pub mod causes;
 mod claim;
+pub mod config;
+pub mod csi;
 mod digest;
+mod driver;
 mod in_tree;
 mod kind;
 mod meta;
 pub mod names;
+mod pv;
+pub mod quantity;
+mod reason;
 mod secret;
 mod snapshot;
 mod storage;
-mod volume;
+pub mod syntax;
 
 pub use capacity::*;
 pub use claim::*;
 pub use digest::stable_digest;
+pub use driver::{CallError, Capabilities};
 pub use in_tree::*;
 pub use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 pub use kind::*;
 pub use meta::*;
+pub use pv::*;
+pub use reason::Reason;
 pub use secret::*;
 pub use snapshot::*;
 pub use storage::*;
-pub use volume::*;

@@ -17,4 +17,11 @@ pub const VOLUME_FINALIZER: &str = "external-provisioner.volume.kubernetes.io/fi
 pub const CLONE_FINALIZER: &str = "provisioner.storage.kubernetes.io/cloning-protection";
 pub const SNAPSHOT_FINALIZER: &str = "provisioner.storage.kubernetes.io/volumesnapshot-as-source-protection";
 
+/// The label of a PV that we gave policy Retain. Its value is `recovered` or `shared`.
+pub const KEPT: &str = "csi-provisioner/kept";
+/// On such a PV, so that the reason outlasts events and logs.
+pub const RETAINED_BECAUSE: &str = "csi-provisioner/retained-because";
+/// In the `claimRef` of a kept PV. No claim has it, so Kubernetes releases the PV and binds nothing to it.
+pub const NO_CLAIM_UID: &str = "00000000-0000-0000-0000-000000000000";
+
 pub const SNAPSHOT_GROUP: &str = "snapshot.storage.k8s.io";

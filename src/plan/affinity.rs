@@ -1,8 +1,8 @@
 //! A PV's node affinity: built from the driver's reply, and read back as segments.
 
-use super::syntax::{is_label_key, is_label_value};
-use super::topology::Term;
-use crate::driver::csi;
+use super::topology::Segment;
+use crate::model::csi;
+use crate::model::syntax::{is_label_key, is_label_value};
 use crate::model::{Map, NodeAffinity, NodeSelector, Requirement, SelectorTerm};
 
 /// `None` if no entry has segments, since the API server refuses an affinity without terms.
@@ -43,7 +43,7 @@ pub fn reaches(terms: &[SelectorTerm], segment: &Map) -> Result<bool, String> {
 }
 
 /// The terms that name exactly one segment each.
-pub fn segments(terms: &[SelectorTerm]) -> Vec<Term> {
+pub fn segments(terms: &[SelectorTerm]) -> Vec<Segment> {
     let pair = |expression: &Requirement| match (expression.operator.as_str(), expression.values.as_slice()) {
         ("In", [value]) => Some((expression.key.clone(), value.clone())),
         _ => None,

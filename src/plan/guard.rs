@@ -5,9 +5,9 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::disk::Disk;
+use super::disk::VolumeHandle;
 use super::intent::Intent;
-use crate::model::{Volume, names};
+use crate::model::{Pv, names};
 
 /// Too short for anyone to have bound a volume, filled it, retained it and removed its PV.
 pub const MOMENT: Duration = Duration::from_secs(10);
@@ -29,9 +29,16 @@ pub enum Verdict {
 
 /// `disks` are the spellings of the volume that the driver returned; `others` are all PVs with one of those or
 /// with the intent's name.
-pub fn judge(driver: &str, intent: &Intent, disks: &[Disk], others: &[Rc<Volume>], suspect: bool) -> Verdict {
-    let is_same_disk = |volume: &&Rc<Volume>| {
-        Disk::of_volume(driver, volume).is_some_and(|theirs| disks.iter().any(|ours| ours.may_be(&theirs)))
+pub fn judge(
+    driver: &str,
+    intent: &Intent,
+    disks: &[VolumeHandle],
+    others: &[Rc<Pv>],
+    suspect: bool,
+) -> Verdict {
+    let is_same_disk = |volume: &&Rc<Pv>| {
+        VolumeHandle::of_volume(driver, volume)
+            .is_some_and(|theirs| disks.iter().any(|ours| ours.may_be(&theirs)))
     };
     let namesake = others.iter().find(|volume| volume.metadata.name == intent.volume);
     match (others.iter().find(is_same_disk), namesake) {
@@ -46,7 +53,7 @@ pub fn judge(driver: &str, intent: &Intent, disks: &[Disk], others: &[Rc<Volume>
 }
 
 /// Whether a provisioner made this PV for the claim that it names, so that its id came from the driver.
-pub fn is_provisioned(volume: &Volume) -> bool {
+pub fn is_provisioned(volume: &Pv) -> bool {
     let meta = &volume.metadata;
     let shortened = meta.name.rsplit('-').next().filter(|end| end.len() >= SHORTEST_TELLING_UID);
     let is_named_after = |uid: &str| {
@@ -60,15 +67,15 @@ pub fn is_provisioned(volume: &Volume) -> bool {
 ///
 /// Where the driver itself gave two volumes one id, as for shares on one server, it also knows what deleting one
 /// of them means.
-pub fn still_used_by<'a>(driver: &str, doomed: &Volume, others: &'a [Rc<Volume>]) -> Option<&'a Rc<Volume>> {
-    let disk = Disk::of_volume(driver, doomed)?;
-    let needs_it = |other: &Volume| {
+pub fn still_used_by<'a>(driver: &str, doomed: &Pv, others: &'a [Rc<Pv>]) -> Option<&'a Rc<Pv>> {
+    let disk = VolumeHandle::of_volume(driver, doomed)?;
+    let needs_it = |other: &Pv| {
         !other.has_delete_policy()
             || !(other.is_released() || is_provisioned(other) && is_provisioned(doomed))
     };
     others.iter().find(|other| {
         other.metadata.name != doomed.metadata.name
             && needs_it(other)
-            && Disk::of_volume(driver, other).is_some_and(|theirs| disk.may_be(&theirs))
+            && VolumeHandle::of_volume(driver, other).is_some_and(|theirs| disk.may_be(&theirs))
     })
 }

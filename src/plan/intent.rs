@@ -3,15 +3,17 @@
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
+use super::parameters;
 use super::secrets::SecretRefs;
 use super::source::Source;
-use super::topology::Placement;
-use super::{parameters, quantity};
-use crate::config::Config;
-use crate::driver::csi::volume_capability::access_mode::Mode;
-use crate::driver::csi::volume_capability::{AccessMode, AccessType, BlockVolume, MountVolume};
-use crate::driver::csi::volume_content_source::{SnapshotSource, Type, VolumeSource};
-use crate::driver::{Profile, csi};
+use super::topology::TopologyRequirement;
+use crate::model::Capabilities;
+use crate::model::config::Config;
+use crate::model::csi;
+use crate::model::csi::volume_capability::access_mode::Mode;
+use crate::model::csi::volume_capability::{AccessMode, AccessType, BlockVolume, MountVolume};
+use crate::model::csi::volume_content_source::{SnapshotSource, Type, VolumeSource};
+use crate::model::quantity;
 use crate::model::{Claim, Class, Key, Map, Reference, is_default, stable_digest};
 
 /// The journal stores this, so a field's name and meaning are part of the page format.
@@ -56,7 +58,10 @@ pub struct Intent {
     pub secrets: SecretRefs,
     /// A page stores each list of segments once, apart from the intents.
     #[serde(skip)]
-    pub placement: Option<Placement>,
+    pub placement: Option<TopologyRequirement>,
+    /// A resource version from before the claim was created, from which its history can be replayed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub since: Option<u64>,
     /// Of the whole request, less its secrets.
     pub digest: String,
 }
@@ -99,10 +104,15 @@ fn access_mode(mode: &str, multi_writer: bool) -> Option<Mode> {
 impl Intent {
     /// What claim and class decide by themselves. Content, placement, secrets and digest are still to be filled in.
     /// An in-tree class has already been translated.
-    pub fn draft(config: &Config, profile: &Profile, claim: &Claim, class: &Class) -> Result<Self, String> {
+    pub fn draft(
+        config: &Config,
+        capabilities: &Capabilities,
+        claim: &Claim,
+        class: &Class,
+    ) -> Result<Self, String> {
         let spec = &claim.spec;
-        profile.check_provisions()?;
-        if claim.attributes_class().is_some() && config.gates.attributes_class && !profile.modifies {
+        capabilities.check_provisions()?;
+        if claim.attributes_class().is_some() && config.gates.attributes_class && !capabilities.modifies {
             return Err(
                 "CSI driver does not support VolumeAttributesClass: it does not report MODIFY_VOLUME".into(),
             );
@@ -129,10 +139,10 @@ impl Intent {
             fs_type: if claim.is_block() { String::new() } else { fs_type },
             mount_options: class.mount_options.clone(),
             read_only: config.controller_publish_readonly && spec.access_modes == ["ReadOnlyMany"],
-            multi_writer: profile.single_node_multi_writer,
+            multi_writer: capabilities.single_node_multi_writer,
             extra_metadata: config.extra_create_metadata,
-            in_tree: class.provisioner != profile.name,
-            topology: profile.uses_topology(config),
+            in_tree: class.provisioner != capabilities.name,
+            topology: capabilities.uses_topology(config),
             node: claim.selected_node().map(Into::into),
             attributes_class: claim
                 .attributes_class()
@@ -164,7 +174,7 @@ impl Intent {
             parameters: fixed,
             secrets: Map::new(),
             volume_content_source: self.content.as_ref().map(Content::to_csi),
-            accessibility_requirements: self.placement.as_ref().map(Placement::to_csi),
+            accessibility_requirements: self.placement.as_ref().map(TopologyRequirement::to_csi),
             mutable_parameters: parameters.mutable.clone(),
         }
     }

@@ -8,10 +8,9 @@ pub mod intent;
 pub mod outcome;
 pub mod ownership;
 pub mod parameters;
-pub mod quantity;
+pub mod safeguard;
 pub mod secrets;
 pub mod source;
-pub mod syntax;
 pub mod topology;
 pub mod volume;
 

@@ -3,7 +3,7 @@
 use tonic::Code;
 
 use super::intent::Intent;
-use crate::driver::CallError;
+use crate::model::CallError;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Failure {

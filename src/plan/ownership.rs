@@ -5,8 +5,8 @@ use std::rc::Rc;
 use super::affinity;
 use super::in_tree::Plugin;
 use super::intent::Intent;
-use super::volume::Maker;
-use crate::model::{Claim, Class, Map, Requirement, SelectorTerm, Volume, names};
+use super::volume::Provisioner;
+use crate::model::{Claim, Class, Map, Pv, Requirement, SelectorTerm, names};
 
 #[derive(Clone, Debug)]
 pub struct Ownership {
@@ -18,7 +18,7 @@ pub struct Ownership {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Chore {
+pub enum Action {
     AddFinalizer,
     RemoveFinalizer,
     Delete,
@@ -32,8 +32,8 @@ impl Ownership {
         Self { driver: driver.into(), plugin: Plugin::for_driver(driver), node, local_segment }
     }
 
-    pub fn maker<'a>(&'a self, identity: &'a str) -> Maker<'a> {
-        Maker { driver: &self.driver, identity }
+    pub fn maker<'a>(&'a self, identity: &'a str) -> Provisioner<'a> {
+        Provisioner { driver: &self.driver, identity }
     }
 
     /// The driver's own name, or that of the in-tree plugin that it replaces.
@@ -59,7 +59,7 @@ impl Ownership {
             && self.node.as_deref().zip(assigned_node(claim)).is_none_or(|(ours, assigned)| ours == assigned)
     }
 
-    pub fn owns(&self, volume: &Volume) -> bool {
+    pub fn owns(&self, volume: &Pv) -> bool {
         let names_us = |key| volume.metadata.annotation(key).is_some_and(|name| self.answers_to(name));
         match (volume.metadata.annotation(names::PROVISIONED_BY), &volume.spec.source.csi) {
             (Some(provisioner), _) => self.answers_to(provisioner) || names_us(names::MIGRATED_TO),
@@ -68,7 +68,7 @@ impl Ownership {
         }
     }
 
-    pub fn chore(&self, volume: &Volume) -> Option<Chore> {
+    pub fn action(&self, volume: &Pv) -> Option<Action> {
         if !self.owns(volume) {
             return None;
         }
@@ -76,24 +76,24 @@ impl Ownership {
             (volume.metadata.has_finalizer(names::VOLUME_FINALIZER), volume.metadata.is_deleting());
         if !volume.has_delete_policy() {
             let ours_to_do = deleting || !self.made_by_another_node(volume);
-            return (protected && ours_to_do).then_some(Chore::RemoveFinalizer);
+            return (protected && ours_to_do).then_some(Action::RemoveFinalizer);
         }
         match volume.status.phase.as_str() {
             "Bound" if !protected && !deleting && !self.made_by_another_node(volume) => {
-                Some(Chore::AddFinalizer)
+                Some(Action::AddFinalizer)
             }
             "Released" if (protected || !deleting) && self.reaches(volume) != Ok(false) => {
-                Some(Chore::Delete)
+                Some(Action::Delete)
             }
             "Available" | "Failed" if protected && deleting && !self.made_by_another_node(volume) => {
-                Some(Chore::Explain)
+                Some(Action::Explain)
             }
             _ => None,
         }
     }
 
     /// Only that node's journal can tell whether the volume's intent is closed.
-    pub fn made_by_another_node(&self, volume: &Volume) -> bool {
+    pub fn made_by_another_node(&self, volume: &Pv) -> bool {
         let maker = || {
             let identity =
                 volume.spec.source.csi.as_ref()?.volume_attributes.get(names::PROVISIONER_IDENTITY)?;
@@ -103,7 +103,7 @@ impl Ownership {
     }
 
     /// Whether the volume is within this instance's reach. Without node deployment, all are.
-    pub fn reaches(&self, volume: &Volume) -> Result<bool, String> {
+    pub fn reaches(&self, volume: &Pv) -> Result<bool, String> {
         match &self.local_segment {
             Some(segment) => {
                 self.affinity(volume).map_or(Ok(true), |terms| affinity::reaches(&terms, segment))
@@ -113,7 +113,7 @@ impl Ownership {
     }
 
     /// Whether this PV is plainly what the intent's request made. If not, only the driver can tell.
-    pub fn fulfils(&self, volume: &Volume, intent: &Intent) -> bool {
+    pub fn fulfils(&self, volume: &Pv, intent: &Intent) -> bool {
         let wished = intent.placement.as_ref().and_then(|placement| placement.preferred());
         let is_there = wished.zip(self.affinity(volume)).is_none_or(|(wished, terms)| {
             let admits = |rule: &Requirement| {
@@ -125,7 +125,7 @@ impl Ownership {
     }
 
     /// In the driver's own topology keys.
-    fn affinity(&self, volume: &Volume) -> Option<Vec<SelectorTerm>> {
+    fn affinity(&self, volume: &Pv) -> Option<Vec<SelectorTerm>> {
         match self.plugin.filter(|_| volume.spec.source.csi.is_none()) {
             Some(plugin) => plugin.csi_affinity(volume),
             None => volume.affinity_terms().map(<[_]>::to_vec),
@@ -133,7 +133,7 @@ impl Ownership {
     }
 
     /// The id by which the driver knows the volume.
-    pub fn volume_id(&self, volume: &Volume) -> Result<String, String> {
+    pub fn volume_id(&self, volume: &Pv) -> Result<String, String> {
         match (&volume.spec.source.csi, self.plugin) {
             (Some(csi), _) if csi.driver == self.driver => Ok(csi.volume_handle.clone()),
             (Some(csi), _) => {

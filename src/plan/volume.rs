@@ -1,18 +1,19 @@
 //! From the driver's reply to a PV.
 
+use super::affinity;
 use super::in_tree::Plugin;
 use super::intent::{Intent, claim_reference};
-use super::{affinity, quantity};
-use crate::driver::csi;
+use crate::model::csi;
+use crate::model::quantity;
 use crate::model::{
-    CsiSource, Map, Meta, Quantity, Reference, SecretReference, Volume, VolumeSource, VolumeSpec, names,
+    CsiSource, Map, Meta, Pv, Quantity, Reference, SecretReference, VolumeSource, VolumeSpec, names,
 };
 
 /// On a PV that the guard gave the policy Retain, so that the reason outlasts events and logs.
 pub const RETAINED_BECAUSE: &str = "csi-provisioner/retained-because";
 
 /// Who makes the PV.
-pub struct Maker<'a> {
+pub struct Provisioner<'a> {
     pub driver: &'a str,
     /// For the `csiProvisionerIdentity` attribute.
     pub identity: &'a str,
@@ -22,9 +23,9 @@ pub struct Maker<'a> {
 pub fn build(
     intent: &Intent,
     reply: &csi::Volume,
-    maker: &Maker,
+    maker: &Provisioner,
     claim_version: &str,
-) -> Result<Volume, String> {
+) -> Result<Pv, String> {
     let bytes = if reply.capacity_bytes == 0 { intent.bytes } else { reply.capacity_bytes };
     if bytes < intent.bytes {
         return Err(format!("created volume capacity {bytes} less than requested capacity {}", intent.bytes));
@@ -56,7 +57,7 @@ pub fn build(
         finalizers: vec![names::VOLUME_FINALIZER.into()],
         ..Meta::default()
     };
-    let volume = Volume { metadata, spec, ..Volume::default() };
+    let volume = Pv { metadata, spec, ..Pv::default() };
     match plugin {
         Some(plugin) => plugin.to_in_tree(volume),
         None => Ok(volume),
@@ -64,7 +65,7 @@ pub fn build(
 }
 
 /// For a volume that may hold someone's data.
-pub fn retained(mut volume: Volume) -> Volume {
+pub fn retained(mut volume: Pv) -> Pv {
     if volume.has_delete_policy() {
         let cause =
             "it was recovered from an intent that may have outlived an earlier PV, so it may hold data";
@@ -88,7 +89,7 @@ fn annotations(intent: &Intent, provisioner: &str) -> Map {
     annotations
 }
 
-fn csi_source(intent: &Intent, reply: &csi::Volume, maker: &Maker) -> CsiSource {
+fn csi_source(intent: &Intent, reply: &csi::Volume, maker: &Provisioner) -> CsiSource {
     let mut volume_attributes = reply.volume_context.clone();
     volume_attributes.entry(names::PROVISIONER_IDENTITY.into()).or_insert_with(|| maker.identity.into());
     let secrets = intent.secrets.clone();

@@ -10,10 +10,10 @@ use tracing::warn;
 use super::work::Leadership;
 use super::{End, Sidecar};
 use crate::cluster::election::{Elector, Lead};
-use crate::config::Election;
+use crate::controller::context::Clients;
 use crate::model::Key;
-use crate::observe::metrics::METRICS;
-use crate::tenure::Base;
+use crate::model::config::Election;
+use crate::runtime::metrics::METRICS;
 
 const LONGEST_RELEASE: Duration = Duration::from_secs(3);
 /// Keeps two replicas that depose each other from doing so in a busy loop.
@@ -21,16 +21,16 @@ const PAUSE_WHEN_DEPOSED: Duration = Duration::from_millis(250);
 
 impl Sidecar {
     /// Losing the Lease is no reason to return.
-    pub(super) async fn lead(&self, base: &Rc<Base>, settings: &Election) -> End {
-        let key = Key::new(&self.config.lease_namespace, base.owner().election());
-        let identity = (self.around.identity)(&self.around.hostname, &key);
+    pub(super) async fn lead(&self, clients: &Rc<Clients>, settings: &Election) -> End {
+        let key = Key::new(&self.config.lease_namespace, clients.owner().election());
+        let identity = (self.environment.identity)(&self.environment.hostname, &key);
         let elector = Elector {
-            api: &base.api.through(self.around.election_backend.clone()),
+            api: &clients.api.through(self.environment.election_backend.clone()),
             settings,
             key,
             identity: &identity.name,
-            clock: base.clock,
-            health: &base.health,
+            clock: clients.clock,
+            health: &clients.health,
             outranked_by: RefCell::new(None),
         };
         METRICS.leading.with_label_values(&[""]).set(0.0);
@@ -38,14 +38,14 @@ impl Sidecar {
             let end = tokio::select! {
                 biased;
                 () = self.stop.cancelled() => Err(End::Stopped),
-                () = base.link.until_profile_is_not(&base.profile) => Err(End::CapabilitiesChanged),
-                lead = campaign(base, &elector) => Ok(lead),
+                () = clients.driver.until_capabilities_are_not(&clients.capabilities) => Err(End::CapabilitiesChanged),
+                lead = campaign(clients, &elector) => Ok(lead),
             };
             let end = match end {
-                Ok(lead) => self.hold_office(base, &elector, &lead).await,
+                Ok(lead) => self.hold_office(clients, &elector, &lead).await,
                 Err(end) => end,
             };
-            if end == End::Stopped || !base.link.is_up() {
+            if end == End::Stopped || !clients.driver.is_up() {
                 _ = timeout(LONGEST_RELEASE, elector.release()).await;
             }
             let End::Deposed(cause) = end else { return end };
@@ -54,11 +54,12 @@ impl Sidecar {
         }
     }
 
-    async fn hold_office(&self, base: &Rc<Base>, elector: &Elector<'_>, lead: &Lead) -> End {
-        let announce = |is_leading: bool, what: &str| {
+    async fn hold_office(&self, clients: &Rc<Clients>, elector: &Elector<'_>, lead: &Lead) -> End {
+        let notify = |is_leading: bool, what: &str| {
             METRICS.leading.with_label_values(&[""]).set(u8::from(is_leading).into());
-            let component = format!("{}/{}", base.profile.name.replace('/', "-"), self.around.hostname);
-            base.events.normal_from(
+            let component =
+                format!("{}/{}", clients.capabilities.name.replace('/', "-"), self.environment.hostname);
+            clients.events.normal_from(
                 component,
                 lead.reference(),
                 "LeaderElection",
@@ -69,24 +70,24 @@ impl Sidecar {
             tokio::select! {
                 biased;
                 cause = elector.keep(lead) => cause,
-                () = base.link.until_down_for(elector.settings.lease_duration) => "the driver is unavailable".into(),
+                () = clients.driver.until_down_for(elector.settings.lease_duration) => "the driver is unavailable".into(),
             }
         };
-        announce(true, "became leader");
-        let end = self.work(base, Some(Leadership { elector, epoch: lead.epoch() }), deposed).await;
-        announce(false, "stopped leading");
+        notify(true, "became leader");
+        let end = self.work(clients, Some(Leadership { elector, epoch: lead.epoch() }), deposed).await;
+        notify(false, "stopped leading");
         end
     }
 }
 
 /// A replica without a working driver must not take the Lease from one that has one.
-async fn campaign(base: &Base, elector: &Elector<'_>) -> Lead {
+async fn campaign(clients: &Clients, elector: &Elector<'_>) -> Lead {
     loop {
-        base.link.changed.until(|| base.link.is_up()).await;
+        clients.driver.changed.until(|| clients.driver.is_up()).await;
         tokio::select! {
             biased;
-            lead = elector.acquire(&base.rights) => return lead,
-            () = base.link.changed.until(|| !base.link.is_up()) => {}
+            lead = elector.acquire(&clients.permissions) => return lead,
+            () = clients.driver.changed.until(|| !clients.driver.is_up()) => {}
         }
     }
 }

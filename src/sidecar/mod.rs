@@ -16,21 +16,21 @@ use futures::FutureExt;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use crate::capacity::{self, Publisher};
 use crate::cluster::election::Identity;
 use crate::cluster::{Api, Backend, Client};
-use crate::config::Config;
-use crate::driver::{Endpoint, Link};
+use crate::controller::capacity::{self, Publisher};
+use crate::controller::context::{Clients, Context, clear_gauges};
+use crate::driver::{Driver, Endpoint};
 use crate::journal::Legacy;
 use crate::model::Key;
-use crate::observe::health::Health;
-use crate::tenure::{Base, Tenure, clear_gauges};
-use crate::work::{Clock, run_all};
+use crate::model::config::Config;
+use crate::runtime::health::Health;
+use crate::runtime::{Clock, run_all};
 
 const LAST_EVENTS: Duration = Duration::from_secs(1);
 
 /// All that the sidecar knows of the world. The simulation supplies its own.
-pub struct Surroundings {
+pub struct Environment {
     pub backend: Rc<dyn Backend>,
     /// The same server, under a rate limit that no other work can exhaust.
     pub election_backend: Rc<dyn Backend>,
@@ -44,11 +44,11 @@ pub struct Surroundings {
 
 pub struct Sidecar {
     config: Rc<Config>,
-    around: Surroundings,
+    environment: Environment,
     pub health: Rc<Health>,
     /// Asks it to finish what it is doing, and return.
     pub stop: CancellationToken,
-    tenure: RefCell<Weak<Tenure>>,
+    cx: RefCell<Weak<Context>>,
     publisher: RefCell<Weak<Publisher>>,
     legacy: RefCell<Legacy>,
 }
@@ -63,14 +63,14 @@ enum End {
 }
 
 impl Sidecar {
-    pub fn new(config: Config, around: Surroundings) -> Self {
-        let (health, stop, tenure, publisher, legacy) = Default::default();
-        Self { config: Rc::new(config), around, health, stop, tenure, publisher, legacy }
+    pub fn new(config: Config, environment: Environment) -> Self {
+        let (health, stop, cx, publisher, legacy) = Default::default();
+        Self { config: Rc::new(config), environment, health, stop, cx, publisher, legacy }
     }
 
     /// Brings the gauges up to date, for a scrape.
     pub fn measure(&self) {
-        self.tenure.borrow().upgrade().map_or_else(clear_gauges, |tenure| tenure.measure());
+        self.cx.borrow().upgrade().map_or_else(clear_gauges, |cx| cx.measure());
         if self.config.capacity.is_some() {
             capacity::measure(self.publisher.borrow().upgrade().as_deref());
         }
@@ -78,11 +78,11 @@ impl Sidecar {
 
     /// Returns when it has been stopped, or with an error if another driver has taken over the socket.
     pub async fn run(&self) -> Result<(), String> {
-        let link = Rc::new(Link::default());
-        let mut serve = pin!(async { while self.serve_driver(&link).await != End::Stopped {} });
+        let driver = Rc::new(Driver::default());
+        let mut serve = pin!(async { while self.serve_driver(&driver).await != End::Stopped {} });
         let change = tokio::select! {
             biased;
-            change = link.maintain(&*self.around.endpoint, &self.health, self.around.clock) => change,
+            change = driver.maintain(&*self.environment.endpoint, &self.health, self.environment.clock) => change,
             () = &mut serve => return Ok(()),
         };
         // An orderly stop names what is unsettled, and releases the Lease.
@@ -91,30 +91,35 @@ impl Sidecar {
         Err(change)
     }
 
-    async fn serve_driver(&self, link: &Rc<Link>) -> End {
-        let Some(profile) = self.stop.run_until_cancelled(link.profile()).await else { return End::Stopped };
-        let Surroundings { backend, clock, hostname, .. } = &self.around;
+    async fn serve_driver(&self, driver: &Rc<Driver>) -> End {
+        let Some(capabilities) = self.stop.run_until_cancelled(driver.capabilities()).await else {
+            return End::Stopped;
+        };
+        let Environment { backend, clock, hostname, .. } = &self.environment;
         let api = Api::new(backend.clone());
-        let base = Rc::new(Base::new(
+        let clients = Rc::new(Clients::new(
             self.config.clone(),
             api,
-            link.clone(),
+            driver.clone(),
             self.health.clone(),
             *clock,
-            profile,
+            capabilities,
             hostname,
         ));
         let serve = async {
             let end = match &self.config.election {
-                Some(election) => self.lead(&base, election).await,
-                None => self.work(&base, None, std::future::pending()).await,
+                Some(election) => self.lead(&clients, election).await,
+                None => self.work(&clients, None, std::future::pending()).await,
             };
-            _ = timeout(LAST_EVENTS, base.events.until_sent()).await;
+            _ = timeout(LAST_EVENTS, clients.events.until_sent()).await;
             end
         };
         let upkeep = [
-            base.rights.maintain(&base.api, &base.health, self.config.node.is_none()).boxed_local(),
-            base.events.send(&base.api).boxed_local(),
+            clients
+                .permissions
+                .maintain(&clients.api, &clients.health, self.config.node.is_none())
+                .boxed_local(),
+            clients.events.send(&clients.api).boxed_local(),
         ];
         tokio::select! {
             biased;

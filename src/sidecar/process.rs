@@ -8,14 +8,14 @@ use k8s_openapi::jiff::Timestamp;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::{error, info, warn};
 
-use super::{Sidecar, Surroundings};
+use super::{Environment, Sidecar};
 use crate::cluster::Client;
 use crate::cluster::election::Identity;
-use crate::config::{Config, RateLimit, VERSION};
 use crate::driver::Socket;
-use crate::observe::{http, logs};
+use crate::model::config::{Config, RateLimit, VERSION};
 use crate::plan::in_tree::Plugin;
-use crate::work::run_all;
+use crate::runtime::run_all;
+use crate::runtime::{http, logs};
 
 const ELECTION_RATE: RateLimit = RateLimit::Bucket { per_second: 10.0, burst: 20 };
 /// The Go sidecar's code for a start that cannot succeed.
@@ -49,7 +49,7 @@ async fn start(config: Config) -> Result<ExitCode, String> {
         None => None,
     };
     let client = Client::connect(&config.api).await?;
-    let around = Surroundings {
+    let environment = Environment {
         backend: Rc::new(client.with_rate(config.api_rate)),
         election_backend: Rc::new(client.with_rate(ELECTION_RATE)),
         capacity: config.capacity.as_ref().map(|capacity| client.with_rate(capacity.api_rate)),
@@ -58,7 +58,7 @@ async fn start(config: Config) -> Result<ExitCode, String> {
         hostname: hostname(),
         identity: Identity::claim,
     };
-    let sidecar = Sidecar::new(config, around);
+    let sidecar = Sidecar::new(config, environment);
 
     let measure = || sidecar.measure();
     let http = server.map(|server| server.serve(&sidecar.health, &measure).boxed_local());

@@ -13,8 +13,8 @@ use super::fuse::Fuse;
 use super::objects::PV_PROTECTION;
 use super::store::meta_of;
 use super::world::World;
-use crate::cluster::{ApiError, ApiResult, Backend, Change, Edit, Event, Fault, Right, Scope};
-use crate::model::{Key, Kind, Lease, Object, Volume, names};
+use crate::cluster::{ApiError, ApiResult, Backend, Change, Edit, ErrorKind, Event, Permission, Scope};
+use crate::model::{Key, Kind, Lease, Object, Pv};
 
 /// The longest, in seconds, that a request takes to arrive, and its reply to return.
 pub const LONGEST_DELAY: f64 = 8.0;
@@ -24,7 +24,7 @@ pub struct Connection {
     pub fuse: Rc<Fuse>,
 }
 
-fn fail<T>(fault: Fault) -> ApiResult<T> {
+fn fail<T>(fault: ErrorKind) -> ApiResult<T> {
     Err(ApiError::new(fault, format!("{fault:?}")))
 }
 
@@ -48,9 +48,9 @@ impl Connection {
         let weather = self.world.weather.borrow();
         let is_troubled = chance(weather.api_trouble);
         if is_ahead(weather.api_down_until) || is_troubled && chance(0.3) {
-            return fail(Fault::Unavailable);
+            return fail(ErrorKind::Unavailable);
         }
-        if self.is_forbidden(verb, kind) { fail(Fault::Forbidden) } else { Ok(is_troubled) }
+        if self.is_forbidden(verb, kind) { fail(ErrorKind::Forbidden) } else { Ok(is_troubled) }
     }
 
     async fn read<T>(&self, verb: &str, kind: Kind, read: impl FnOnce(&World) -> T) -> ApiResult<T> {
@@ -80,7 +80,7 @@ impl Connection {
                 write(&world)
             });
             sleep(some_time(LONGEST_DELAY)).await;
-            if chance(0.6) { fail(Fault::Unavailable) } else { landing.await.unwrap() }
+            if chance(0.6) { fail(ErrorKind::Unavailable) } else { landing.await.unwrap() }
         } else {
             write(&self.world)
         };
@@ -89,11 +89,11 @@ impl Connection {
     }
 }
 
-fn volume_with(world: &World, name: &str, uid: &str) -> ApiResult<Volume> {
-    match world.store.get::<Volume>(&Key::global(name)) {
+fn volume_with(world: &World, name: &str, uid: &str) -> ApiResult<Pv> {
+    match world.store.get::<Pv>(&Key::global(name)) {
         Some(volume) if volume.metadata.uid == uid => Ok(volume),
-        Some(_) => fail(Fault::Conflict),
-        None => fail(Fault::NotFound),
+        Some(_) => fail(ErrorKind::Conflict),
+        None => fail(ErrorKind::NotFound),
     }
 }
 
@@ -105,11 +105,16 @@ impl Backend for Connection {
         found.await
     }
 
-    async fn list(&self, kind: Kind, scope: &Scope, each: &mut dyn FnMut(Object)) -> ApiResult<String> {
+    async fn list(
+        &self,
+        kind: Kind,
+        scope: &Scope,
+        each: &mut dyn FnMut(Option<Object>),
+    ) -> ApiResult<String> {
         let (objects, version) =
             self.read("list", kind, |world| (world.store.objects(kind), world.store.version())).await?;
         for (_, object) in objects.into_iter().filter(|(key, _)| is_in(scope, key)) {
-            each(object);
+            each(Some(object));
             // The list may also stall, or break, half way.
             if chance(self.world.weather.borrow().api_trouble) {
                 self.read("list", kind, |_| ()).await?;
@@ -129,7 +134,7 @@ impl Backend for Connection {
         let store = &self.world.store;
         let (signal, cuts, mut seen) = (store.signal(kind), store.cuts.get(), version.parse().unwrap());
         if seen < store.compacted.get() {
-            return fail(Fault::Expired);
+            return fail(ErrorKind::Expired);
         }
         each(Change::Alive);
         loop {
@@ -138,7 +143,7 @@ impl Backend for Connection {
                 sleep_until(end).await;
             }
             if store.cuts.get() != cuts {
-                return fail(Fault::Unavailable);
+                return fail(ErrorKind::Unavailable);
             }
             for (_, _, change) in
                 store.history.borrow()[seen..].iter().filter(|(of, key, _)| *of == kind && is_in(scope, key))
@@ -153,7 +158,7 @@ impl Backend for Connection {
 
     async fn edit(&self, kind: Kind, key: &Key, version: &str, edit: Edit<'_>) -> ApiResult<()> {
         let Some(mut object) = self.world.store.object(kind, key) else {
-            return self.write("update", kind, |_| fail(Fault::NotFound)).await;
+            return self.write("update", kind, |_| fail(ErrorKind::NotFound)).await;
         };
         let meta = meta_of(&mut object).unwrap();
         let is_allowed = meta.resource_version == version
@@ -173,9 +178,9 @@ impl Backend for Connection {
         let waiting = Rc::new(());
         let sender = Rc::downgrade(&waiting);
         let update = move |world: &World| {
-            let Some(mut stored) = world.store.object(kind, &key) else { return fail(Fault::NotFound) };
+            let Some(mut stored) = world.store.object(kind, &key) else { return fail(ErrorKind::NotFound) };
             if !is_allowed || meta_of(&mut stored).unwrap().resource_version != version {
-                return fail(Fault::Conflict);
+                return fail(ErrorKind::Conflict);
             }
             if is_release && sender.strong_count() > 0 {
                 world.audit.note_release(world, &stored);
@@ -186,47 +191,47 @@ impl Backend for Connection {
         self.write("update", kind, update).await
     }
 
-    async fn create_volume(&self, volume: &Volume) -> ApiResult<()> {
+    async fn create_pv(&self, volume: &Pv) -> ApiResult<()> {
         let mut volume = volume.clone();
         volume.metadata.finalizers.push(PV_PROTECTION.into());
         let create = move |world: &World| {
-            if world.store.object(Kind::Volume, &volume.metadata.key()).is_some() {
-                return fail(Fault::AlreadyExists);
+            if world.store.object(Kind::Pv, &volume.metadata.key()).is_some() {
+                return fail(ErrorKind::AlreadyExists);
             }
             world.audit.note_volume(world, &volume);
             world.store.put(volume);
             Ok(())
         };
-        self.write("create", Kind::Volume, create).await
+        self.write("create", Kind::Pv, create).await
     }
 
-    async fn delete_volume(&self, name: &str, uid: &str) -> ApiResult<()> {
+    async fn delete_pv(&self, name: &str, uid: &str) -> ApiResult<()> {
         let (name, uid) = (name.to_owned(), uid.to_owned());
         let delete = move |world: &World| {
-            volume_with(world, &name, &uid).map(|it| world.store.delete(Kind::Volume, &it.metadata.key()))
+            volume_with(world, &name, &uid).map(|it| world.store.delete(Kind::Pv, &it.metadata.key()))
         };
-        self.write("delete", Kind::Volume, delete).await
+        self.write("delete", Kind::Pv, delete).await
     }
 
-    async fn set_volume_finalizer(
+    async fn patch_pv(
         &self,
         name: &str,
         uid: &str,
         version: Option<&str>,
-        present: bool,
+        patch: &crate::model::PvPatch,
     ) -> ApiResult<()> {
+        let change = patch.clone();
         let (name, uid, version) = (name.to_owned(), uid.to_owned(), version.map(str::to_owned));
         let patch = move |world: &World| {
             let mut volume = volume_with(world, &name, &uid)?;
             if version.is_some_and(|version| version != volume.metadata.resource_version) {
-                return fail(Fault::Conflict);
+                return fail(ErrorKind::Conflict);
             }
-            volume.metadata.finalizers.retain(|each| each != names::VOLUME_FINALIZER);
-            volume.metadata.finalizers.extend(present.then(|| names::VOLUME_FINALIZER.into()));
+            change.apply(&mut volume);
             world.store.put(volume);
             Ok(())
         };
-        self.write("patch", Kind::Volume, patch).await
+        self.write("patch", Kind::Pv, patch).await
     }
 
     async fn put_lease(&self, lease: &Lease) -> ApiResult<Lease> {
@@ -234,9 +239,9 @@ impl Backend for Connection {
         let key = Key::new(meta.namespace.unwrap(), meta.name.unwrap());
         let verb = if meta.resource_version.is_some() { "update" } else { "create" };
         let put = move |world: &World| match (world.store.get::<Lease>(&key), meta.resource_version) {
-            (Some(_), None) => fail(Fault::AlreadyExists),
-            (None, Some(_)) => fail(Fault::Conflict),
-            (Some(stored), sent) if stored.metadata.resource_version != sent => fail(Fault::Conflict),
+            (Some(_), None) => fail(ErrorKind::AlreadyExists),
+            (None, Some(_)) => fail(ErrorKind::Conflict),
+            (Some(stored), sent) if stored.metadata.resource_version != sent => fail(ErrorKind::Conflict),
             _ => {
                 world.store.put_object(Kind::Lease, key.clone(), lease.into());
                 Ok(world.store.get(&key).unwrap())
@@ -249,9 +254,9 @@ impl Backend for Connection {
         Ok(())
     }
 
-    async fn may(&self, right: &Right) -> ApiResult<bool> {
+    async fn may(&self, right: &Permission) -> ApiResult<bool> {
         if is_ahead(self.world.weather.borrow().api_down_until) {
-            return fail(Fault::Unavailable);
+            return fail(ErrorKind::Unavailable);
         }
         Ok(!self.is_forbidden(right.verb, right.kind))
     }

@@ -10,9 +10,10 @@ use tracing::trace;
 use super::listener::WARNED;
 use super::objects::handle;
 use super::world::World;
-use crate::driver::{CallError, csi};
 use crate::journal::page::{Page, Record};
-use crate::model::{Claim, Key, Lease, Object, Snapshot, Volume};
+use crate::model::CallError;
+use crate::model::csi;
+use crate::model::{Claim, Key, Lease, Object, Pv, Snapshot};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Promise {
@@ -148,7 +149,7 @@ impl Audit {
     }
 
     pub fn note_read(&self, object: &Object) {
-        if let Object::Volume(volume) = object
+        if let Object::Pv(volume) = object
             && volume.is_released()
             && volume.has_delete_policy()
         {
@@ -157,7 +158,7 @@ impl Audit {
     }
 
     /// A PV is being stored.
-    pub fn note_volume(&self, world: &World, volume: &Volume) {
+    pub fn note_volume(&self, world: &World, volume: &Pv) {
         self.unanswered.borrow_mut().remove(&volume.metadata.name);
         if let Some(disk) = world.cloud.disks.borrow_mut().get_mut(handle(volume)) {
             disk.is_kept |= !volume.has_delete_policy();
@@ -166,7 +167,7 @@ impl Audit {
 
     pub fn note_deletion(&self, world: &World, id: &str) {
         let Some(disk) = world.cloud.disks.borrow().get(id).cloned() else { return };
-        let is_bound = |volume: &Volume| handle(volume) == id && volume.status.phase == "Bound";
+        let is_bound = |volume: &Pv| handle(volume) == id && volume.status.phase == "Bound";
         if disk.is_kept || world.store.all().iter().any(is_bound) {
             self.fail(Promise::NoDataDestroyed.broken(format!("{disk:?}")));
         }
@@ -195,10 +196,10 @@ impl Audit {
     pub fn at_rest(&self, world: &World) -> Result<(), Violation> {
         self.so_far()?;
         let (volumes, intents, disks) =
-            (world.store.all::<Volume>(), stored_intents(world), world.cloud.disks.borrow());
+            (world.store.all::<Pv>(), stored_intents(world), world.cloud.disks.borrow());
         let stall = |what: &str, name: &str| Err(Promise::NothingStalls.broken(format!("{what} {name}")));
         let is_rightly_parked =
-            |it: &Record| it.marks.parked.is_some() && (it.marks.suspect || self.had_class_change.get());
+            |it: &Record| it.status.parked.is_some() && (it.status.suspect || self.had_class_change.get());
         if let Some(record) = intents.iter().find(|record| !is_rightly_parked(record)) {
             return stall("the intent for", &record.intent.volume);
         }

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 
-use crate::work::Signal;
+use crate::runtime::Signal;
 
 #[derive(Default)]
 pub struct Cloud {

@@ -8,12 +8,12 @@ use super::dice::some_time;
 use super::objects::PV_PROTECTION;
 use super::store::Store;
 use super::world::World;
-use crate::model::{Claim, Key, Kind, Node, Volume, names};
+use crate::model::{Claim, Key, Kind, Node, Pv, names};
 
 /// Never returns.
 pub async fn run(world: Rc<World>) {
     let store = &world.store;
-    let [claims, volumes, nodes] = [Kind::Claim, Kind::Volume, Kind::Node].map(|kind| store.signal(kind));
+    let [claims, volumes, nodes] = [Kind::Claim, Kind::Pv, Kind::Node].map(|kind| store.signal(kind));
     loop {
         store.all().into_iter().for_each(|volume| reconcile(store, volume));
         store.all().into_iter().for_each(|claim| schedule(store, claim));
@@ -27,7 +27,7 @@ pub async fn run(world: Rc<World>) {
     }
 }
 
-fn reconcile(store: &Store, mut volume: Volume) {
+fn reconcile(store: &Store, mut volume: Pv) {
     let Some(wanted) = &volume.spec.claim_ref else { return };
     let claim = store
         .get::<Claim>(&Key::new(&wanted.namespace, &wanted.name))

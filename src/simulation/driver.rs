@@ -15,9 +15,12 @@ use super::dice::{chance, some_time};
 use super::fuse::Fuse;
 use super::objects::{DRIVER, ZONE_KEY};
 use super::world::World;
-use crate::driver::csi::volume_content_source::Type;
-use crate::driver::{CallError, Endpoint, Profile, Session, csi};
+use crate::driver::{Connection, Endpoint};
+use crate::model::CallError;
+use crate::model::Capabilities;
 use crate::model::Secret;
+use crate::model::csi;
+use crate::model::csi::volume_content_source::Type;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -29,9 +32,9 @@ pub struct Socket {
     pub is_unjournaled: Rc<dyn Fn() -> bool>,
 }
 
-struct Connection {
+struct FakeConnection {
     socket: Socket,
-    profile: Profile,
+    capabilities: Capabilities,
     restarts: u32,
 }
 
@@ -45,14 +48,14 @@ fn any_code() -> Code {
 
 #[async_trait(?Send)]
 impl Endpoint for Socket {
-    async fn connect(&self) -> Result<Rc<dyn Session>, String> {
+    async fn connect(&self) -> Result<Rc<dyn Connection>, String> {
         if is_ahead(self.world.weather.borrow().driver_down_until) {
             return Err("connection refused".into());
         }
         let (provisions, topology, attaches, snapshots, clones, modifies) =
             (true, true, true, true, true, true);
         let name = DRIVER.into();
-        let profile = Profile {
+        let capabilities = Capabilities {
             name,
             provisions,
             topology,
@@ -60,13 +63,17 @@ impl Endpoint for Socket {
             snapshots,
             clones,
             modifies,
-            ..Profile::default()
+            ..Capabilities::default()
         };
-        Ok(Rc::new(Connection { socket: self.clone(), profile, restarts: self.world.cloud.restarts.get() }))
+        Ok(Rc::new(FakeConnection {
+            socket: self.clone(),
+            capabilities,
+            restarts: self.world.cloud.restarts.get(),
+        }))
     }
 }
 
-impl Connection {
+impl FakeConnection {
     /// What the driver does, and what the caller hears of it.
     fn create(&self, request: &csi::CreateVolumeRequest) -> Result<csi::Volume, CallError> {
         let world = &self.socket.world;
@@ -144,9 +151,9 @@ impl Connection {
 }
 
 #[async_trait(?Send)]
-impl Session for Connection {
-    fn profile(&self) -> &Profile {
-        &self.profile
+impl Connection for FakeConnection {
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
     }
 
     async fn create_volume(

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use crate::work::Signal;
+use crate::runtime::Signal;
 
 #[derive(Default)]
 pub struct Fuse {

@@ -23,7 +23,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use self::audit::{Promise, Violation};
-use crate::safeguard::{DISABLED, Safeguard};
+use crate::plan::safeguard::{DISABLED, Safeguard};
 
 /// `FROM..TO`, or one seed, whose history is then printed.
 const SEEDS_VARIABLE: &str = "SIMULATION_SEEDS";

@@ -115,7 +115,7 @@ pub fn claim(name: &str, class: &str, source: Option<(Kind, &Meta)>, has_attribu
 }
 
 /// A PV that an operator writes for a disk that exists.
-pub fn imported(name: &str, id: &str, claim: Option<&Claim>) -> Volume {
+pub fn imported(name: &str, id: &str, claim: Option<&Claim>) -> Pv {
     let csi = CsiSource { driver: DRIVER.into(), volume_handle: id.into(), ..CsiSource::default() };
     let spec = VolumeSpec {
         source: VolumeSource { csi: Some(Box::new(csi)), ..VolumeSource::default() },
@@ -123,7 +123,7 @@ pub fn imported(name: &str, id: &str, claim: Option<&Claim>) -> Volume {
         persistent_volume_reclaim_policy: "Retain".into(),
         ..VolumeSpec::default()
     };
-    Volume { metadata: meta("", name), spec, ..Volume::default() }
+    Pv { metadata: meta("", name), spec, ..Pv::default() }
 }
 
 pub fn attachment(volume: &str) -> Attachment {
@@ -131,7 +131,7 @@ pub fn attachment(volume: &str) -> Attachment {
     Attachment { metadata: meta("", volume), spec: AttachmentSpec { source, node_name: "node".into() } }
 }
 
-pub fn handle(volume: &Volume) -> &str {
+pub fn handle(volume: &Pv) -> &str {
     &volume.spec.source.csi.as_ref().unwrap().volume_handle
 }
 
@@ -146,7 +146,7 @@ pub fn summary(object: &Object) -> String {
             let (class, node, volume) = (claim.class_name(), claim.selected_node(), &claim.spec.volume_name);
             format!("{} {class} node={node:?} source={source:?} volume={volume}", life(&claim.metadata))
         }
-        Object::Volume(volume) => {
+        Object::Pv(volume) => {
             let (policy, phase) = (&volume.spec.persistent_volume_reclaim_policy, &volume.status.phase);
             format!("{} {} {policy} {phase}", life(&volume.metadata), handle(volume))
         }
@@ -154,7 +154,7 @@ pub fn summary(object: &Object) -> String {
         Object::Lease(lease) => match Page::read(lease) {
             Ok(page) => format!(
                 "{:?}",
-                Vec::from_iter(page.records.iter().map(|it| (&it.intent.volume, it.id % 1000, &it.marks)))
+                Vec::from_iter(page.records.iter().map(|it| (&it.intent.volume, it.id % 1000, &it.status)))
             ),
             Err(_) => format!("{} {:?}", holder(lease), Epoch::of(lease)),
         },

@@ -13,8 +13,8 @@ use super::fuse::Fuse;
 use super::listener;
 use super::world::World;
 use crate::cluster::election::Identity;
-use crate::config::Config;
-use crate::sidecar::{Sidecar, Surroundings};
+use crate::model::config::Config;
+use crate::sidecar::{Environment, Sidecar};
 
 pub struct Process {
     sidecar: Rc<Sidecar>,
@@ -33,7 +33,7 @@ impl Process {
             let notes = seen.get().and_then(Weak::upgrade).unwrap().health.notes();
             is_forgiven && notes.iter().any(|note| note.contains("working from memory"))
         });
-        let around = Surroundings {
+        let environment = Environment {
             election_backend: backend.clone(),
             capacity: None,
             backend,
@@ -42,7 +42,7 @@ impl Process {
             hostname: hostname.into(),
             identity: Identity::fixed,
         };
-        let sidecar = Rc::new(Sidecar::new(config, around));
+        let sidecar = Rc::new(Sidecar::new(config, environment));
         own.set(Rc::downgrade(&sidecar)).unwrap();
         let (running, burning) = (sidecar.clone(), fuse.clone());
         let task = spawn_local(listener::speaking_as(hostname, async move {

@@ -9,7 +9,7 @@ use tracing::trace;
 use super::clock::now;
 use crate::cluster::Change;
 use crate::model::{Key, Kind, Meta, Object, Record};
-use crate::work::Signal;
+use crate::runtime::Signal;
 
 #[derive(Default)]
 pub struct Store {
@@ -26,7 +26,7 @@ pub struct Store {
 pub fn meta_of(object: &mut Object) -> Option<&mut Meta> {
     Some(match object {
         Object::Claim(it) => &mut it.metadata,
-        Object::Volume(it) => &mut it.metadata,
+        Object::Pv(it) => &mut it.metadata,
         Object::Node(it) => &mut it.metadata,
         Object::Class(it) => &mut it.metadata,
         Object::CsiNode(it) => &mut it.metadata,
@@ -120,7 +120,7 @@ impl Store {
             Change::Deleted(object)
         } else {
             objects.entry(kind).or_default().insert(key.clone(), object.clone());
-            Change::Put(object)
+            Change::Modified(object)
         };
         self.history.borrow_mut().push((kind, key, change));
         self.signal(kind).raise();

@@ -9,7 +9,7 @@ use super::clock::now;
 use super::dice::{chance, seconds};
 use super::objects::{self, CLASSES, NAMESPACE, SECRET, handle};
 use super::world::World;
-use crate::model::{Attachment, Claim, Key, Kind, Node, Snapshot, Volume, names};
+use crate::model::{Attachment, Claim, Key, Kind, Node, Pv, Snapshot, names};
 
 /// Assumed: nobody binds, fills, retains and removes a PV while the request that saves it is still on its way.
 const SHORTEST_KEPT_LIFE: i64 = 30;
@@ -63,7 +63,7 @@ fn is_past_saving(world: &World, id: &str) -> bool {
     condemned.get(id).is_some_and(|read| read.elapsed() <= Duration::from_secs_f64(LONGEST_DELAY + 1.0))
 }
 
-fn set_retain(world: &World, mut volume: Volume) -> Option<()> {
+fn set_retain(world: &World, mut volume: Pv) -> Option<()> {
     if volume.has_delete_policy() {
         (!is_past_saving(world, handle(&volume))).then_some(())?;
         volume.spec.persistent_volume_reclaim_policy = "Retain".into();
@@ -74,25 +74,25 @@ fn set_retain(world: &World, mut volume: Volume) -> Option<()> {
 }
 
 fn retain(world: &World) -> Option<()> {
-    let volumes = world.store.all::<Volume>();
+    let volumes = world.store.all::<Pv>();
     let released = volumes.iter().find(|volume| volume.is_released() && volume.has_delete_policy());
     set_retain(world, released.or_else(|| fastrand::choice(&volumes))?.clone())
 }
 
 /// A claim is deleted, and while its volume waits to be detached it is retained after all, unseen by any watch.
 pub async fn have_second_thoughts(world: &World) -> Option<()> {
-    let volume = fastrand::choice(world.store.all::<Volume>())?;
+    let volume = fastrand::choice(world.store.all::<Pv>())?;
     let (key, claim) = (volume.metadata.key(), volume.spec.claim_ref?);
     world.store.put(objects::attachment(&key.name));
     world.store.delete(Kind::Claim, &Key::new(claim.namespace, claim.name));
     sleep(seconds(10..20)).await;
-    world.weather.borrow_mut().stalls.insert(Kind::Volume, Instant::now() + seconds(1..30));
+    world.weather.borrow_mut().stalls.insert(Kind::Pv, Instant::now() + seconds(1..30));
     set_retain(world, world.store.get(&key)?);
     world.store.delete(Kind::Attachment, &key);
     Some(())
 }
 
-fn may_be_removed(volume: &Volume) -> bool {
+fn may_be_removed(volume: &Pv) -> bool {
     let age = now().as_second() - volume.metadata.creation_timestamp.unwrap().seconds;
     // Assumed: a PV written by hand stays until the request for its disk has been answered.
     age >= SHORTEST_KEPT_LIFE && volume.metadata.annotation(names::PROVISIONED_BY).is_some()
@@ -100,28 +100,26 @@ fn may_be_removed(volume: &Volume) -> bool {
 
 /// Keeps the data and removes the objects, as before a move to another cluster.
 pub fn keep_everything(world: &World) -> Option<()> {
-    for volume in
-        world.store.all::<Volume>().into_iter().filter(|volume| may_be_removed(volume) && chance(0.8))
-    {
+    for volume in world.store.all::<Pv>().into_iter().filter(|volume| may_be_removed(volume) && chance(0.8)) {
         let (key, claim) = (volume.metadata.key(), volume.spec.claim_ref.clone()?);
         set_retain(world, volume)?;
         world.store.delete(Kind::Claim, &Key::new(claim.namespace, claim.name));
-        world.store.delete(Kind::Volume, &key);
+        world.store.delete(Kind::Pv, &key);
     }
     Some(())
 }
 
 fn delete_volume(world: &World) -> Option<()> {
-    let volume = fastrand::choice(world.store.all::<Volume>()).filter(may_be_removed)?;
+    let volume = fastrand::choice(world.store.all::<Pv>()).filter(may_be_removed)?;
     // Assumed: a PV that was saved without the right to patch it is not deleted ahead of its volume.
     (volume.metadata.has_finalizer(names::VOLUME_FINALIZER) || !volume.has_delete_policy()).then_some(())?;
-    world.store.delete(Kind::Volume, &volume.metadata.key());
+    world.store.delete(Kind::Pv, &volume.metadata.key());
     Some(())
 }
 
 /// An operator writes a PV for a disk that is half reported, or a second PV for one that is in use.
 fn import(world: &World) -> Option<()> {
-    let (volumes, disks) = (world.store.all::<Volume>(), world.cloud.disks.borrow().clone());
+    let (volumes, disks) = (world.store.all::<Pv>(), world.cloud.disks.borrow().clone());
     let is_in_use =
         |id: &str| volumes.iter().any(|volume| handle(volume) == id && volume.status.phase == "Bound");
     let half_reported = disks
@@ -139,9 +137,9 @@ fn import(world: &World) -> Option<()> {
 fn attach_or_detach(world: &World) -> Option<()> {
     match fastrand::choice(world.store.all::<Attachment>()).filter(|_| fastrand::bool()) {
         Some(attachment) => world.store.delete(Kind::Attachment, &attachment.metadata.key()),
-        None => world
-            .store
-            .put(objects::attachment(&fastrand::choice(world.store.all::<Volume>())?.metadata.name)),
+        None => {
+            world.store.put(objects::attachment(&fastrand::choice(world.store.all::<Pv>())?.metadata.name))
+        }
     }
     Some(())
 }

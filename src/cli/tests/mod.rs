@@ -3,7 +3,7 @@ mod settings;
 mod spelling;
 
 use super::{Exit, Host, syntax};
-use crate::config::Config;
+use crate::model::config::Config;
 
 fn parse_args(args: &[String], variables: &[(&str, &str)], account: Option<&str>) -> Result<Config, Exit> {
     let env = |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string());

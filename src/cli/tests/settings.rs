@@ -2,7 +2,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::{accepted, assert_exit, assert_refused, parse, parse_args, words};
-use crate::config::*;
+use crate::model::config::*;
 
 const fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)

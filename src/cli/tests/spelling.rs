@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use super::{accepted, assert_exit, assert_refused, parse, syntax};
 use crate::cli::values::{self, Nanos};
-use crate::config::{Config, VERSION};
+use crate::model::config::{Config, VERSION};
 
 #[test]
 fn no_arguments_give_the_defaults() {

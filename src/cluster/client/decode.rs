@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::protobuf;
-use crate::cluster::error::{ApiError, ApiResult, Fault};
+use crate::cluster::error::{ApiError, ApiResult, ErrorKind};
 use crate::model::{Key, Kind, Map, Object, Secret, or_default};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -51,7 +51,7 @@ impl Head {
 pub fn object(kind: Kind, encoding: Encoding, bytes: &[u8]) -> ApiResult<Object> {
     Ok(match kind {
         Kind::Claim => Object::Claim(either(encoding, bytes)?),
-        Kind::Volume => Object::Volume(either(encoding, bytes)?),
+        Kind::Pv => Object::Pv(either(encoding, bytes)?),
         Kind::Node => Object::Node(either(encoding, bytes)?),
         Kind::CsiNode => Object::CsiNode(either(encoding, bytes)?),
         Kind::Attachment => Object::Attachment(either(encoding, bytes)?),
@@ -117,7 +117,7 @@ pub fn json<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> ApiResult<T> {
 }
 
 pub fn undecodable(cause: impl std::fmt::Display) -> ApiError {
-    ApiError::new(Fault::Invalid, format!("cannot decode what the API server sent: {cause}"))
+    ApiError::new(ErrorKind::Invalid, format!("cannot decode what the API server sent: {cause}"))
 }
 
 fn secret(bytes: &[u8]) -> ApiResult<Secret> {
@@ -133,7 +133,7 @@ fn secret(bytes: &[u8]) -> ApiResult<Secret> {
     {
         Some(text) => Ok((key, text)),
         None => Err(ApiError::new(
-            Fault::Invalid,
+            ErrorKind::Invalid,
             format!("the value of key {key:?} is not UTF-8, as CSI requires"),
         )),
     };

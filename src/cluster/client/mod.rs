@@ -34,10 +34,10 @@ use self::dial::Dialer;
 pub use self::path::{group_path, resource_path};
 use self::pool::Pool;
 use self::request::Request;
-use super::backend::{Backend, Change, Edit, Event, Right, Scope};
+use super::backend::{Backend, Change, Edit, Event, Permission, Scope};
 use super::error::ApiResult;
-use crate::config::{ApiAccess, RateLimit};
-use crate::model::{Key, Kind, Lease, Object, Volume};
+use crate::model::config::{ApiAccess, RateLimit};
+use crate::model::{Key, Kind, Lease, Object, Pv, PvPatch};
 
 /// Clones share their connections and their rate limit.
 #[derive(Clone)]
@@ -104,11 +104,14 @@ impl Backend for Client {
         found.map(|(encoding, bytes)| decode::object(kind, encoding, &bytes)).transpose()
     }
 
-    async fn list(&self, kind: Kind, scope: &Scope, each: &mut dyn FnMut(Object)) -> ApiResult<String> {
+    async fn list(
+        &self,
+        kind: Kind,
+        scope: &Scope,
+        each: &mut dyn FnMut(Option<Object>),
+    ) -> ApiResult<String> {
         self.read_all(kind, scope, read::Detail::Record, &mut |encoding, bytes| {
-            if let Some(object) = decode::object_or_warn(kind, encoding, bytes) {
-                each(object);
-            }
+            each(decode::object_or_warn(kind, encoding, bytes));
         })
         .await
     }
@@ -132,22 +135,16 @@ impl Backend for Client {
         }
     }
 
-    async fn create_volume(&self, volume: &Volume) -> ApiResult<()> {
-        self.submit(write::create_volume(volume)?).await
+    async fn create_pv(&self, volume: &Pv) -> ApiResult<()> {
+        self.submit(write::create_pv(volume)?).await
     }
 
-    async fn delete_volume(&self, name: &str, uid: &str) -> ApiResult<()> {
-        self.submit(write::delete_volume(name, uid)?).await
+    async fn delete_pv(&self, name: &str, uid: &str) -> ApiResult<()> {
+        self.submit(write::delete_pv(name, uid)?).await
     }
 
-    async fn set_volume_finalizer(
-        &self,
-        name: &str,
-        uid: &str,
-        version: Option<&str>,
-        present: bool,
-    ) -> ApiResult<()> {
-        self.submit(write::volume_finalizer(name, uid, version, present)?).await
+    async fn patch_pv(&self, name: &str, uid: &str, version: Option<&str>, patch: &PvPatch) -> ApiResult<()> {
+        self.submit(write::patch_pv(name, uid, version, patch)?).await
     }
 
     async fn put_lease(&self, lease: &Lease) -> ApiResult<Lease> {
@@ -158,7 +155,7 @@ impl Backend for Client {
         self.submit(write::event(event)?).await
     }
 
-    async fn may(&self, right: &Right) -> ApiResult<bool> {
+    async fn may(&self, right: &Permission) -> ApiResult<bool> {
         let review: Value = decode::json(&self.send(&write::access_review(right)?).await?.whole().await?)?;
         Ok(review.pointer("/status/allowed") == Some(&Value::Bool(true)))
     }

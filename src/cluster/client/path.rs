@@ -3,14 +3,14 @@
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, PercentEncode, utf8_percent_encode};
 
 use crate::cluster::backend::Scope;
-use crate::cluster::error::{ApiError, ApiResult, Fault};
+use crate::cluster::error::{ApiError, ApiResult, ErrorKind};
 use crate::model::Kind;
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const LONGEST_NAME: usize = 253;
 
 /// The path of one object, or with no `name` of a collection, at the kind's best version.
-/// An empty namespace is the whole cluster. A name that no object can have is `Fault::NotFound`.
+/// An empty namespace is the whole cluster. A name that no object can have is `ErrorKind::NotFound`.
 pub fn api_path(kind: Kind, namespace: &str, name: Option<&str>) -> ApiResult<String> {
     versioned_path(kind, kind.resource().versions.first().unwrap_or(&"v1"), namespace, name)
 }
@@ -82,7 +82,7 @@ pub fn add_query(path: &mut String, key: &str, value: &str) {
 }
 
 pub fn not_found(plural: &str, name: &str) -> ApiError {
-    ApiError::new(Fault::NotFound, format!("{plural} {name:?} not found"))
+    ApiError::new(ErrorKind::NotFound, format!("{plural} {name:?} not found"))
 }
 
 /// Label selectors have no way to escape.
@@ -92,7 +92,7 @@ fn label_term(key: &str, value: &str) -> ApiResult<String> {
     if is_plain(key) && is_plain(value) {
         Ok(format!("{key}={value}"))
     } else {
-        Err(ApiError::new(Fault::Invalid, format!("{key:?}: {value:?} is not a valid label")))
+        Err(ApiError::new(ErrorKind::Invalid, format!("{key:?}: {value:?} is not a valid label")))
     }
 }
 

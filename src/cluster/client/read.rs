@@ -13,7 +13,7 @@ use super::request::{DEADLINE, JSON, PROTOBUF_OR_JSON, Reply, Request};
 use super::split::Splitter;
 use super::{Client, status};
 use crate::cluster::backend::{Change, Scope};
-use crate::cluster::error::{ApiError, ApiResult, Fault};
+use crate::cluster::error::{ApiError, ApiResult, ErrorKind};
 use crate::model::{Key, Kind, Object};
 
 /// We never hold a page, but the server does, and in JSON it is several times larger.
@@ -49,18 +49,18 @@ impl Client {
         let listed_only = &self.server.listed_only;
         if listed_only.borrow().contains(&kind) {
             match self.read_by_list(kind, key, detail).await {
-                Err(error) if error.fault == Fault::Forbidden => listed_only.borrow_mut().remove(&kind),
+                Err(error) if error.kind == ErrorKind::Forbidden => listed_only.borrow_mut().remove(&kind),
                 outcome => return outcome,
             };
         }
         let is_cached_kind =
-            matches!(kind, Kind::Claim | Kind::Volume | Kind::Node | Kind::CsiNode | Kind::Class);
+            matches!(kind, Kind::Claim | Kind::Pv | Kind::Node | Kind::CsiNode | Kind::Class);
         let refusal = match self.read_by_get(kind, key, detail).await {
-            Err(error) if error.fault == Fault::Forbidden && is_cached_kind => error,
+            Err(error) if error.kind == ErrorKind::Forbidden && is_cached_kind => error,
             outcome => return outcome,
         };
         match self.read_by_list(kind, key, detail).await {
-            Err(error) if error.fault == Fault::Forbidden => Err(refusal),
+            Err(error) if error.kind == ErrorKind::Forbidden => Err(refusal),
             outcome => outcome.inspect(|_| _ = listed_only.borrow_mut().insert(kind)),
         }
     }
@@ -122,9 +122,7 @@ impl Client {
         while let Some(chunk) = reply.chunk().await? {
             events.push(&chunk);
             while let Some(event) = events.pop()? {
-                if let Some(change) = change(kind, reply.encoding, event, version)? {
-                    each(change);
-                }
+                deliver(kind, reply.encoding, event, version, each)?;
             }
         }
         events.finish().map(drop)
@@ -134,7 +132,7 @@ impl Client {
         let path = |version: &str| versioned_path(kind, version, &key.namespace, Some(&key.name));
         match self.open(kind, "get", detail, path).await {
             Ok(reply) => Ok(Some((reply.encoding, decode::unwrapped(reply.encoding, reply.whole().await?)?))),
-            Err(error) if error.fault == Fault::NotFound => Ok(None),
+            Err(error) if error.kind == ErrorKind::NotFound => Ok(None),
             Err(error) => Err(error),
         }
     }
@@ -163,13 +161,13 @@ impl Client {
         let accept = accept(kind, verb, detail);
         for version in resource.versions {
             match self.send(&Request { verb, accept, ..Request::new(Method::GET, path(version)?) }).await {
-                Err(error) if error.fault == Fault::NotServed => {}
+                Err(error) if error.kind == ErrorKind::NotServed => {}
                 outcome => return outcome,
             }
         }
         let name = format!("{}.{}", resource.plural, resource.group);
         Err(ApiError::new(
-            Fault::NotServed,
+            ErrorKind::NotServed,
             format!("the API server does not serve {}", name.trim_end_matches('.')),
         ))
     }
@@ -184,7 +182,7 @@ fn collection(kind: Kind, version: &str, scope: &Scope, query: &[(&str, &str)]) 
 }
 
 fn has_protobuf(kind: Kind) -> bool {
-    matches!(kind, Kind::Claim | Kind::Volume | Kind::Node | Kind::CsiNode | Kind::Attachment)
+    matches!(kind, Kind::Claim | Kind::Pv | Kind::Node | Kind::CsiNode | Kind::Attachment)
 }
 
 fn accept(kind: Kind, verb: &str, detail: Detail) -> &'static str {
@@ -199,12 +197,13 @@ fn accept(kind: Kind, verb: &str, detail: Detail) -> &'static str {
 }
 
 /// Moves `version` past the event even if its object is skipped, or the next watch would meet it again.
-fn change(
+fn deliver(
     kind: Kind,
     encoding: Encoding,
     event: Bytes,
     version: &mut String,
-) -> ApiResult<Option<Change<Object>>> {
+    each: &mut dyn FnMut(Change<Object>),
+) -> ApiResult<()> {
     let (change, bytes) = decode::watch_event(encoding, event)?;
     if change == "ERROR" {
         return Err(status::of_event(encoding, &bytes));
@@ -213,10 +212,22 @@ fn change(
     if !head.metadata.resource_version.is_empty() {
         version.clone_from(&head.metadata.resource_version);
     }
-    let object = || decode::object_or_warn(kind, encoding, &bytes);
-    Ok(match change.as_str() {
-        "ADDED" | "MODIFIED" => object().map(Change::Put),
-        "DELETED" => object().or_else(|| head.into_object(kind)).map(Change::Deleted),
-        _ => Some(Change::Alive),
-    })
+    let change = match change.as_str() {
+        "ADDED" => Change::Added,
+        "MODIFIED" => Change::Modified,
+        "DELETED" => Change::Deleted,
+        _ => {
+            each(Change::Bookmark(version.clone()));
+            return Ok(());
+        }
+    };
+    match decode::object_or_warn(kind, encoding, &bytes) {
+        Some(object) => each(change(object)),
+        None => {
+            each(Change::Undecodable(version.clone()));
+            let identity = head.into_object(kind).map(change);
+            identity.into_iter().filter(|change| matches!(change, Change::Deleted(_))).for_each(each);
+        }
+    }
+    Ok(())
 }

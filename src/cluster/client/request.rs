@@ -17,8 +17,8 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use super::decode::{Encoding, undecodable};
 use super::pool::{Connection, Outgoing};
 use super::{Client, Server, path, protobuf, status};
-use crate::causes::with_causes;
-use crate::cluster::error::{ApiError, ApiResult, Fault};
+use crate::cluster::error::{ApiError, ApiResult, ErrorKind};
+use crate::model::causes::with_causes;
 
 pub const DEADLINE: Duration = Duration::from_secs(15);
 pub const JSON: &str = "application/json";
@@ -126,7 +126,7 @@ impl Client {
             let (code, encoding, pause) = (reply.code, reply.encoding, request.pause_after(&reply));
             let error = status::of_reply(code, encoding, reply.whole().await?, &request.path);
             let now = Instant::now();
-            match pause.filter(|_| error.fault == Fault::Unavailable) {
+            match pause.filter(|_| error.kind == ErrorKind::Unavailable) {
                 Some(pause) if now + pause <= *give_up.get_or_insert(now + PATIENCE) => {
                     sleep_until(now + pause).await
                 }
@@ -168,7 +168,7 @@ impl Server {
         let outcome = timeout_at(deadline, step).await.unwrap_or_else(|_| Err("no answer in time".into()));
         outcome.map_err(|cause| {
             self.pool.drop_unpinged();
-            ApiError::new(Fault::Unavailable, format!("API server {}: {cause}", self.url))
+            ApiError::new(ErrorKind::Unavailable, format!("API server {}: {cause}", self.url))
         })
     }
 }
@@ -193,5 +193,5 @@ impl Reply {
 }
 
 fn unsendable(error: impl std::fmt::Display) -> ApiError {
-    ApiError::new(Fault::Invalid, format!("cannot form a request: {error}"))
+    ApiError::new(ErrorKind::Invalid, format!("cannot form a request: {error}"))
 }

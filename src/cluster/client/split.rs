@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::decode::{self, Encoding, undecodable};
 use super::protobuf::MAGIC;
-use crate::cluster::error::{ApiError, ApiResult, Fault};
+use crate::cluster::error::{ApiError, ApiResult, ErrorKind};
 
 /// Ten times what etcd stores by default.
 const LARGEST_OBJECT: usize = 16 << 20;
@@ -79,7 +79,7 @@ impl Splitter {
             Format::ProtobufList(list) => (list.unread == Some(0)).then_some(list.page),
         };
         page.filter(|page| !page.resource_version.is_empty())
-            .ok_or_else(|| ApiError::new(Fault::Unavailable, "the API server's reply is incomplete"))
+            .ok_or_else(|| ApiError::new(ErrorKind::Unavailable, "the API server's reply is incomplete"))
     }
 }
 

@@ -6,7 +6,7 @@ use prost::Message;
 use serde::Deserialize;
 
 use super::decode::{self, Encoding};
-use crate::cluster::error::{ApiError, Fault};
+use crate::cluster::error::{ApiError, ErrorKind};
 use crate::model::or_default;
 
 #[derive(Message, Deserialize)]
@@ -48,7 +48,9 @@ pub fn of_reply(code: StatusCode, encoding: Encoding, body: Bytes, path: &str) -
     let status = Status { code: code.as_u16().into(), ..status.unwrap_or_default() };
     let path = path.split('?').next().unwrap_or_default();
     match status.fault() {
-        Fault::NotServed => ApiError::new(Fault::NotServed, format!("the API server does not serve {path}")),
+        ErrorKind::NotServed => {
+            ApiError::new(ErrorKind::NotServed, format!("the API server does not serve {path}"))
+        }
         fault if status.message.is_empty() => {
             ApiError::new(fault, format!("the API server answered {code} for {path}"))
         }
@@ -63,22 +65,22 @@ pub fn of_event(encoding: Encoding, object: &[u8]) -> ApiError {
 }
 
 impl Status {
-    fn fault(&self) -> Fault {
+    fn fault(&self) -> ErrorKind {
         let causes = || self.details.causes.iter();
         match self.code {
-            403 => Fault::Forbidden,
+            403 => ErrorKind::Forbidden,
             // Only a server that looked for the object names it. No other 404 shows that it is gone.
-            404 if self.details.name.is_empty() => Fault::NotServed,
-            404 => Fault::NotFound,
-            409 if self.reason == "AlreadyExists" => Fault::AlreadyExists,
-            409 => Fault::Conflict,
-            410 => Fault::Expired,
+            404 if self.details.name.is_empty() => ErrorKind::NotServed,
+            404 => ErrorKind::NotFound,
+            409 if self.reason == "AlreadyExists" => ErrorKind::AlreadyExists,
+            409 => ErrorKind::Conflict,
+            410 => ErrorKind::Expired,
             // A patch that names the UID of an earlier object is taken for a try at changing it.
-            422 if causes().any(|cause| cause.field == "metadata.uid") => Fault::Conflict,
-            504 if causes().any(|cause| cause.reason == "ResourceVersionTooLarge") => Fault::Expired,
-            401 | 407 | 408 | 421 | 425 | 429 | 499 => Fault::Unavailable,
-            400..500 => Fault::Invalid,
-            _ => Fault::Unavailable,
+            422 if causes().any(|cause| cause.field == "metadata.uid") => ErrorKind::Conflict,
+            504 if causes().any(|cause| cause.reason == "ResourceVersionTooLarge") => ErrorKind::Expired,
+            401 | 407 | 408 | 421 | 425 | 429 | 499 => ErrorKind::Unavailable,
+            400..500 => ErrorKind::Invalid,
+            _ => ErrorKind::Unavailable,
         }
     }
 }

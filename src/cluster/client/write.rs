@@ -8,9 +8,9 @@ use super::decode::undecodable;
 use super::path::{api_path, resource_path};
 use super::protobuf;
 use super::request::Request;
-use crate::cluster::backend::{Edit, Event, Right};
-use crate::cluster::error::{ApiError, ApiResult, Fault};
-use crate::model::{Key, Kind, Lease, Volume, names};
+use crate::cluster::backend::{Edit, Event, Permission};
+use crate::cluster::error::{ApiError, ApiResult, ErrorKind};
+use crate::model::{Key, Kind, Lease, Pv, PvPatch, names};
 
 const STRATEGIC_PATCH: &str = "application/strategic-merge-patch+json";
 
@@ -27,7 +27,7 @@ pub fn edit(
     if metadata.get("resourceVersion").and_then(Value::as_str) != Some(version) {
         let message =
             format!("{} {:?} has been modified since it was read", kind.resource().plural, key.name);
-        return Err(ApiError::new(Fault::Conflict, message));
+        return Err(ApiError::new(ErrorKind::Conflict, message));
     }
     if !apply(edit, metadata).ok_or_else(|| undecodable("the object's metadata is malformed"))? {
         return Ok(None);
@@ -53,24 +53,37 @@ fn apply(edit: Edit, metadata: &mut Map<String, Value>) -> Option<bool> {
     Some(*field != before)
 }
 
-pub fn create_volume(volume: &Volume) -> ApiResult<Request> {
-    let body = protobuf::wrap("v1", Kind::Volume.resource().kind, volume).into();
-    let request = Request::new(Method::POST, api_path(Kind::Volume, "", None)?);
+pub fn create_pv(volume: &Pv) -> ApiResult<Request> {
+    let body = protobuf::wrap("v1", Kind::Pv.resource().kind, volume).into();
+    let request = Request::new(Method::POST, api_path(Kind::Pv, "", None)?);
     Ok(Request { content_type: protobuf::MEDIA_TYPE, body, ..request })
 }
 
-pub fn delete_volume(name: &str, uid: &str) -> ApiResult<Request> {
+pub fn delete_pv(name: &str, uid: &str) -> ApiResult<Request> {
     let options = json!({"apiVersion": "v1", "kind": "DeleteOptions", "preconditions": {"uid": uid}});
-    Request::new(Method::DELETE, api_path(Kind::Volume, "", Some(name))?).json(&options)
+    Request::new(Method::DELETE, api_path(Kind::Pv, "", Some(name))?).json(&options)
 }
 
-pub fn volume_finalizer(name: &str, uid: &str, version: Option<&str>, present: bool) -> ApiResult<Request> {
-    let list = if present { "finalizers" } else { "$deleteFromPrimitiveList/finalizers" };
-    let mut metadata =
-        Map::from_iter([("uid".into(), uid.into()), (list.into(), json!([names::VOLUME_FINALIZER]))]);
-    metadata.extend(version.map(|version| ("resourceVersion".into(), version.into())));
-    let request = Request::new(Method::PATCH, api_path(Kind::Volume, "", Some(name))?);
-    Request { content_type: STRATEGIC_PATCH, ..request }.json(&json!({"metadata": metadata}))
+pub fn patch_pv(name: &str, uid: &str, version: Option<&str>, patch: &PvPatch) -> ApiResult<Request> {
+    let mut body = json!({"metadata": {"uid": uid}});
+    if let Some(version) = version {
+        body["metadata"]["resourceVersion"] = version.into();
+    }
+    if let Some(present) = patch.finalizer {
+        let list = if present { "finalizers" } else { "$deleteFromPrimitiveList/finalizers" };
+        body["metadata"][list] = json!([names::VOLUME_FINALIZER]);
+    }
+    for (field, changes) in [("labels", &patch.labels), ("annotations", &patch.annotations)] {
+        changes.iter().for_each(|(key, value)| body["metadata"][field][key] = json!(value));
+    }
+    if let Some(policy) = &patch.reclaim_policy {
+        body["spec"]["persistentVolumeReclaimPolicy"] = json!(policy);
+    }
+    if let Some(uid) = &patch.claim_uid {
+        body["spec"]["claimRef"]["uid"] = json!(uid);
+    }
+    let request = Request::new(Method::PATCH, api_path(Kind::Pv, "", Some(name))?);
+    Request { content_type: STRATEGIC_PATCH, ..request }.json(&body)
 }
 
 pub fn lease(lease: &Lease) -> ApiResult<Request> {
@@ -108,7 +121,7 @@ pub fn event(event: &Event) -> ApiResult<Request> {
     Ok(Request { gives_way: true, ..request? })
 }
 
-pub fn access_review(right: &Right) -> ApiResult<Request> {
+pub fn access_review(right: &Permission) -> ApiResult<Request> {
     let resource = right.kind.resource();
     let path = resource_path("authorization.k8s.io", "v1", "selfsubjectaccessreviews", "", None)?;
     Request::new(Method::POST, path).json(&json!({

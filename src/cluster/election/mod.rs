@@ -13,14 +13,14 @@ use tracing::{info, warn};
 
 use super::api::Api;
 use super::backend::Scope;
-use super::error::{ApiResult, Fault};
-use super::feed::{Feed, Update};
-use super::rights::Rights;
-use crate::config::Election;
+use super::error::{ApiResult, ErrorKind};
+use super::permissions::Permissions;
+use super::watcher::{Update, Watcher};
+use crate::model::config::Election;
 use crate::model::{Key, Kind, Lease, LeaseSpec, Reference};
-use crate::observe::health::{Concern, Health};
-use crate::observe::metrics::METRICS;
-use crate::work::{Clock, Signal};
+use crate::runtime::health::{Condition, Health};
+use crate::runtime::metrics::METRICS;
+use crate::runtime::{Clock, Signal};
 
 /// The pause after an error, and between looks where the Lease cannot be watched.
 const SOON: Duration = Duration::from_millis(900);
@@ -65,13 +65,13 @@ enum Try {
 }
 
 impl Elector<'_> {
-    pub async fn acquire(&self, rights: &Rights) -> Lead {
+    pub async fn acquire(&self, permissions: &Permissions) -> Lead {
         info!(lease = %self.key, identity = self.identity, "Attempting to acquire leader lease");
-        let (feed, changed) = (Feed::new(Kind::Lease, Duration::from_secs(30)), Signal::default());
+        let (feed, changed) = (Watcher::new(Kind::Lease, Duration::from_secs(30)), Signal::default());
         let watch = async {
-            rights
+            permissions
                 .changed
-                .until(|| ["list", "watch"].iter().all(|verb| rights.holds(verb, Kind::Lease)))
+                .until(|| ["list", "watch"].iter().all(|verb| permissions.holds(verb, Kind::Lease)))
                 .await;
             let Key { namespace, name } = self.key.clone();
             let scope = Scope { namespace: Some(namespace), name: Some(name), labels: Vec::new() };
@@ -87,7 +87,7 @@ impl Elector<'_> {
         lead
     }
 
-    async fn campaign(&self, feed: &Feed, changed: &Signal) -> Lead {
+    async fn campaign(&self, feed: &Watcher, changed: &Signal) -> Lead {
         let (mut seen, mut failures) = (None, 0u32);
         loop {
             let news = changed.raised();
@@ -97,7 +97,7 @@ impl Elector<'_> {
                     if failures == 3 {
                         warn!(lease = %self.key, %error, "Cannot use the election Lease; trying again until it works");
                         let cause = format!("cannot use the Lease {}: {error}", self.key);
-                        self.health.set("election", Some(Concern::Fault(cause)));
+                        self.health.set("election", Some(Condition::NotReady(cause)));
                     }
                     sleep(SOON).await;
                 }
@@ -135,7 +135,7 @@ impl Elector<'_> {
             Ok(lease) if Instant::now() < safe_until => {
                 Ok(Try::Won(Box::new(Lead { lease: RefCell::new(lease), safe_until: Cell::new(safe_until) })))
             }
-            Err(error) if !matches!(error.fault, Fault::Conflict | Fault::AlreadyExists) => Err(error),
+            Err(error) if !matches!(error.kind, ErrorKind::Conflict | ErrorKind::AlreadyExists) => Err(error),
             _ => Ok(Try::LookAgainIn(SOON / 4)),
         }
     }
@@ -180,7 +180,7 @@ impl Elector<'_> {
                 Ok(Some(lease)) => _ = lead.lease.replace(lease),
                 Err(_) => {}
             }
-            if failed_before || error.fault != Fault::Conflict {
+            if failed_before || error.kind != ErrorKind::Conflict {
                 sleep(SOON.min(self.settings.retry_period)).await;
             }
             failed_before = true;
@@ -197,7 +197,7 @@ impl Elector<'_> {
         };
         // A renewal that was abandoned in flight can land between the read and the write.
         let result: ApiResult<()> = match attempt().await {
-            Err(error) if error.fault == Fault::Conflict => attempt().await,
+            Err(error) if error.kind == ErrorKind::Conflict => attempt().await,
             result => result,
         };
         if let Err(error) = result {

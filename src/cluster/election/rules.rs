@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::config::Election;
+use crate::model::config::Election;
 use crate::model::{Lease, LeaseSpec};
 
 /// Names one unbroken spell of holding the Lease.

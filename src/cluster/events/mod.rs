@@ -13,11 +13,11 @@ use tracing::debug;
 use self::series::{Correlator, Occurrence};
 use super::api::Api;
 use super::backend::Event;
-use super::error::{ApiResult, Fault};
-use crate::config::RetryDelays;
+use super::error::{ApiResult, ErrorKind};
 use crate::model::Reference;
-use crate::observe::metrics::METRICS;
-use crate::work::{Clock, Signal, backoff};
+use crate::model::config::RetryDelays;
+use crate::runtime::metrics::METRICS;
+use crate::runtime::{Clock, Signal, backoff};
 
 const MOST_WAITING: usize = 25_000;
 /// How long an event gives way to attempts that are under way.
@@ -136,16 +136,16 @@ async fn deliver(api: &Api, mut event: Event) -> ApiResult<()> {
     let mut failures = 0;
     loop {
         let Err(error) = api.put_event(&event).await else { return Ok(()) };
-        match error.fault {
-            Fault::AlreadyExists => return Ok(()),
+        match error.kind {
+            ErrorKind::AlreadyExists => return Ok(()),
             // The event has expired, or was never stored.
-            Fault::NotFound if event.count > 1 => event.count = 1,
+            ErrorKind::NotFound if event.count > 1 => event.count = 1,
             // Some drivers' roles allow no patch, so a repeat becomes an event of its own.
-            Fault::Forbidden if event.count > 1 => {
+            ErrorKind::Forbidden if event.count > 1 => {
                 event.key.name += &format!("-{}", event.count);
                 event.count = 1;
             }
-            Fault::Unavailable if failures < TRIES => {
+            ErrorKind::Unavailable if failures < TRIES => {
                 sleep(backoff(DELAYS, failures)).await;
                 failures += 1;
             }

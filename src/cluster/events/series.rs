@@ -6,7 +6,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use crate::cluster::backend::Event;
 use crate::model::{Key, Reference};
-use crate::work::digest;
+use crate::runtime::digest;
 
 const BURST: f64 = 25.0;
 const SECONDS_PER_FURTHER_EVENT: f64 = 300.0;

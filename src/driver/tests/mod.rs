@@ -19,8 +19,10 @@ use tokio::task::{LocalSet, spawn_local};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::{CallError, Endpoint, Session, Socket, csi};
+use super::{Connection, Endpoint, Socket};
+use crate::model::CallError;
 use crate::model::Secret;
+use crate::model::csi;
 
 #[derive(Clone)]
 enum Step {
@@ -52,7 +54,7 @@ fn created(id: &str) -> csi::CreateVolumeResponse {
     csi::CreateVolumeResponse { volume: Some(csi::Volume { volume_id: id.into(), ..Default::default() }) }
 }
 
-struct Driver {
+struct TestDriver {
     path: PathBuf,
     /// By method. The last entry wins, and a method with none gets an empty reply.
     scripts: RefCell<Vec<(&'static str, Vec<Step>)>>,
@@ -64,10 +66,10 @@ fn socket_path() -> PathBuf {
     std::env::temp_dir().join(format!("csi-{:016x}.sock", fastrand::u64(..)))
 }
 
-fn run(test: impl AsyncFnOnce(Rc<Driver>)) {
+fn run(test: impl AsyncFnOnce(Rc<TestDriver>)) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     LocalSet::new().block_on(&runtime, async {
-        let driver = Rc::new(Driver {
+        let driver = Rc::new(TestDriver {
             path: socket_path(),
             scripts: RefCell::default(),
             requests: RefCell::default(),
@@ -80,7 +82,7 @@ fn run(test: impl AsyncFnOnce(Rc<Driver>)) {
     });
 }
 
-impl Driver {
+impl TestDriver {
     fn on(&self, method: &'static str, steps: Vec<Step>) {
         self.scripts.borrow_mut().push((method, steps));
     }
@@ -92,7 +94,7 @@ impl Driver {
         );
     }
 
-    async fn connect(&self, timeout: Duration) -> Result<Rc<dyn Session>, String> {
+    async fn connect(&self, timeout: Duration) -> Result<Rc<dyn Connection>, String> {
         Socket::new(&self.path, timeout, false, |_| false).connect().await
     }
 
@@ -149,7 +151,7 @@ impl Driver {
     }
 }
 
-impl Drop for Driver {
+impl Drop for TestDriver {
     fn drop(&mut self) {
         std::fs::remove_file(&self.path).unwrap();
     }
@@ -167,6 +169,6 @@ fn status(code: &'static str, text: &'static str) -> HeaderMap {
     fields.into_iter().map(|(name, value)| (name.parse().unwrap(), HeaderValue::from_static(value))).collect()
 }
 
-async fn create(session: &Rc<dyn Session>) -> Result<Option<csi::Volume>, CallError> {
+async fn create(session: &Rc<dyn Connection>) -> Result<Option<csi::Volume>, CallError> {
     session.create_volume(csi::CreateVolumeRequest::default(), &Secret::default(), false).await
 }

@@ -1,8 +1,8 @@
 //! No message prints a credential.
 
-use super::csi::volume_capability::{AccessType, MountVolume};
-use super::csi::{CreateVolumeRequest, DeleteVolumeRequest, VolumeCapability};
 use crate::model::Map;
+use crate::model::csi::volume_capability::{AccessType, MountVolume};
+use crate::model::csi::{CreateVolumeRequest, DeleteVolumeRequest, VolumeCapability};
 
 #[test]
 fn every_message_that_the_descriptor_marks_hides_its_credentials() {

@@ -5,7 +5,7 @@ use tokio::time::timeout;
 
 use super::Step::*;
 use super::*;
-use crate::driver::Profile;
+use crate::model::Capabilities;
 
 const AMPLE: Duration = Duration::from_secs(60);
 
@@ -32,16 +32,16 @@ fn the_handshake_reads_capabilities_and_skips_unknown_ones() {
         );
 
         let session = Socket::new(&driver.path, AMPLE, true, |_| false).connect().await.unwrap();
-        let expected = Profile {
+        let expected = Capabilities {
             name: "scripted.csi.test".into(),
             provisions: true,
             topology: true,
             clones: true,
             modifies: true,
             local_segment: Some(segments),
-            ..Profile::default()
+            ..Capabilities::default()
         };
-        assert_eq!(*session.profile(), expected);
+        assert_eq!(*session.capabilities(), expected);
     });
 }
 
@@ -106,7 +106,7 @@ fn a_dropped_session_lets_go_of_its_connection() {
 }
 
 /// A paused clock leaps to the next timer whenever bytes are still in the socket, unless one is always near.
-fn run_in_small_leaps(test: impl AsyncFnOnce(Rc<Driver>)) {
+fn run_in_small_leaps(test: impl AsyncFnOnce(Rc<TestDriver>)) {
     run(async |driver| {
         tokio::time::pause();
         spawn_local(async {

@@ -9,7 +9,7 @@ use super::custody;
 use super::entries::{Entries, Sight};
 use super::page::{Header, Page, Unusable};
 use crate::cluster::election::{Epoch, blank_lease};
-use crate::cluster::lease_names::Owner;
+use crate::cluster::lease_names::LeaseScope;
 use crate::model::{Key, Lease};
 
 #[derive(Default)]
@@ -31,7 +31,7 @@ enum Seen {
 }
 
 pub struct Ledger {
-    owner: Owner,
+    owner: LeaseScope,
     namespace: String,
     epoch: Option<Epoch>,
     slots: Vec<Slot>,
@@ -42,7 +42,7 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(owner: Owner, namespace: String, epoch: Option<Epoch>) -> Self {
+    pub fn new(owner: LeaseScope, namespace: String, epoch: Option<Epoch>) -> Self {
         let slots = vec![Slot::default()];
         Self {
             owner,

@@ -1,9 +1,9 @@
 //! AWS Elastic Block Store.
 
-use super::identity::Disk;
+use super::identity::VolumeHandle;
 use super::rules::{Rules, parse_partition};
 use super::{class, zones};
-use crate::model::{AwsDisk, Class, CsiSource, Volume};
+use crate::model::{AwsDisk, Class, CsiSource, Pv};
 
 const ZONE_KEY: &str = "topology.ebs.csi.aws.com/zone";
 
@@ -32,7 +32,7 @@ fn translate_class(class: &mut Class) -> Result<(), String> {
     class::translate_zones(class, ZONE_KEY)
 }
 
-fn set_source(volume: &mut Volume, csi: CsiSource) -> Result<(), String> {
+fn set_source(volume: &mut Pv, csi: CsiSource) -> Result<(), String> {
     let partition =
         csi.volume_attributes.get("partition").map_or(Ok(0), |partition| parse_partition(partition))?;
     let disk =
@@ -64,7 +64,9 @@ fn bare_id(id: &str) -> Result<&str, String> {
         .ok_or_else(|| format!("Invalid format for AWS volume ({id}): expected aws://ZONE/vol-ID or vol-ID"))
 }
 
-fn disk_of_id(id: &str) -> Disk {
+fn disk_of_id(id: &str) -> VolumeHandle {
     // A malformed URL most likely still ends in the id.
-    Disk::named(bare_id(id).ok().or_else(|| id.trim_end_matches('/').rsplit('/').next()).unwrap_or(id))
+    VolumeHandle::named(
+        bare_id(id).ok().or_else(|| id.trim_end_matches('/').rsplit('/').next()).unwrap_or(id),
+    )
 }

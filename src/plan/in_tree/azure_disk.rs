@@ -1,10 +1,10 @@
 //! Azure managed disks.
 
 use super::class;
-use super::identity::Disk;
+use super::identity::VolumeHandle;
 use super::rules::{Rules, context_value};
-use crate::model::{AzureDisk, Class, CsiSource, Volume};
-use crate::plan::syntax::is_digits;
+use crate::model::syntax::is_digits;
+use crate::model::{AzureDisk, Class, CsiSource, Pv};
 
 const ZONE_KEY: &str = "topology.disk.csi.azure.com/zone";
 const MANAGED: &str = "Managed";
@@ -30,7 +30,7 @@ fn translate_class(class: &mut Class) -> Result<(), String> {
     Ok(())
 }
 
-fn set_source(volume: &mut Volume, csi: CsiSource) -> Result<(), String> {
+fn set_source(volume: &mut Pv, csi: CsiSource) -> Result<(), String> {
     let id = &csi.volume_handle;
     let name = disk_name(id).ok_or_else(|| format!("could not get disk name from the volume id {id:?}"))?;
     volume.spec.source.azure_disk = Some(Box::new(AzureDisk {
@@ -64,6 +64,6 @@ fn volume_id(disk: &AzureDisk) -> Result<String, String> {
 }
 
 /// Azure's resource ids ignore case.
-fn disk_of_id(id: &str) -> Disk {
-    Disk::named(&id.to_lowercase())
+fn disk_of_id(id: &str) -> VolumeHandle {
+    VolumeHandle::named(&id.to_lowercase())
 }

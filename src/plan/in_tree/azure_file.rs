@@ -1,8 +1,8 @@
 //! Azure file shares. A volume id is `GROUP#ACCOUNT#SHARE`, with more parts that do not name the share.
 
-use super::identity::Disk;
+use super::identity::VolumeHandle;
 use super::rules::{Rules, context_value};
-use crate::model::{AzureFile, CsiSource, Volume};
+use crate::model::{AzureFile, CsiSource, Pv};
 
 const RESOURCE_GROUP: &str = "kubernetes.io/azure-file-resource-group";
 const SECRET_PREFIX: &str = "azure-storage-account-";
@@ -24,7 +24,7 @@ pub const RULES: Rules = Rules {
 };
 
 /// The in-tree source has no field for the account, so only a conventional secret name preserves it.
-pub fn lost_account(volume: &Volume) -> Option<String> {
+pub fn lost_account(volume: &Pv) -> Option<String> {
     let file = volume.spec.source.azure_file.as_ref().filter(|file| account(file).is_none())?;
     Some(format!(
         "the storage account of share {:?} cannot be recovered: the secret name {:?} is not of the form \
@@ -33,7 +33,7 @@ pub fn lost_account(volume: &Volume) -> Option<String> {
     ))
 }
 
-fn set_source(volume: &mut Volume, csi: CsiSource) -> Result<(), String> {
+fn set_source(volume: &mut Pv, csi: CsiSource) -> Result<(), String> {
     let id = &csi.volume_handle;
     let from_id =
         parts(id).ok_or_else(|| format!("the volume id {id:?} is not of the form GROUP#ACCOUNT#SHARE"));
@@ -64,7 +64,7 @@ fn set_source(volume: &mut Volume, csi: CsiSource) -> Result<(), String> {
     Ok(())
 }
 
-fn volume_id(volume: &Volume, file: &AzureFile) -> Result<String, String> {
+fn volume_id(volume: &Pv, file: &AzureFile) -> Result<String, String> {
     let of_claim = volume.spec.claim_ref.as_ref().map(|claim| &claim.namespace);
     let namespace = file.secret_namespace.as_ref().or(of_claim).filter(|namespace| !namespace.is_empty());
     let namespace =
@@ -78,7 +78,7 @@ fn parts(id: &str) -> Option<[&str; 3]> {
     Some([parts.next()?, parts.next()?, parts.next()?])
 }
 
-fn resource_group(volume: &Volume) -> &str {
+fn resource_group(volume: &Pv) -> &str {
     volume.metadata.annotation(RESOURCE_GROUP).unwrap_or_default()
 }
 
@@ -87,7 +87,7 @@ fn account(file: &AzureFile) -> Option<&str> {
     Some(account).filter(|account| !account.is_empty())
 }
 
-fn disk([group, account, share]: [&str; 3]) -> Disk {
+fn disk([group, account, share]: [&str; 3]) -> VolumeHandle {
     let known = |part: &str| (!part.is_empty()).then(|| part.to_lowercase());
-    Disk::located(&share.to_lowercase(), [known(group), known(account)])
+    VolumeHandle::located(&share.to_lowercase(), [known(group), known(account)])
 }

@@ -1,6 +1,6 @@
 //! OpenStack Cinder.
 
-use super::identity::Disk;
+use super::identity::VolumeHandle;
 use super::rules::{Rules, plain_disk};
 use super::{class, zones};
 
@@ -21,6 +21,6 @@ pub const RULES: Rules = Rules {
     },
     volume_id: |volume| Some(Ok(volume.spec.source.cinder.as_ref()?.volume_id.clone())),
     csi_affinity: Some(|affinity, labels| zones::to_driver_zones(affinity, labels, ZONE_KEY)),
-    disk_of_id: Disk::named,
-    disk_of_source: |volume| Some(Disk::named(&volume.spec.source.cinder.as_ref()?.volume_id)),
+    disk_of_id: VolumeHandle::named,
+    disk_of_source: |volume| Some(VolumeHandle::named(&volume.spec.source.cinder.as_ref()?.volume_id)),
 };

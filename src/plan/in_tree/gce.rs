@@ -1,11 +1,11 @@
 //! GCE persistent disks.
 
 use super::class;
-use super::identity::Disk;
+use super::identity::VolumeHandle;
 use super::rules::{Rules, parse_partition};
 use super::zones::{self, BETA, CURRENT, SEPARATOR};
-use crate::model::{CsiSource, GceDisk, Map, Volume};
-use crate::plan::syntax::is_digits;
+use crate::model::syntax::is_digits;
+use crate::model::{CsiSource, GceDisk, Map, Pv};
 
 const ZONE_KEY: &str = "topology.gke.io/zone";
 /// Stands for a project or zone that the driver must find out.
@@ -30,11 +30,11 @@ pub const RULES: Rules = Rules {
     disk_of_id,
     disk_of_source: |volume| {
         let name = &volume.spec.source.gce_persistent_disk.as_ref()?.pd_name;
-        Some(Disk::located(name, [None, place(&volume.metadata.labels).ok().and_then(known_place)]))
+        Some(VolumeHandle::located(name, [None, place(&volume.metadata.labels).ok().and_then(known_place)]))
     },
 };
 
-fn set_source(volume: &mut Volume, csi: CsiSource) -> Result<(), String> {
+fn set_source(volume: &mut Pv, csi: CsiSource) -> Result<(), String> {
     let id = &csi.volume_handle;
     let pd_name = disk_name(id)
         .ok_or_else(|| format!("the volume id {id:?} is not of the form projects/P/zones/Z/disks/NAME"))?
@@ -75,13 +75,13 @@ fn known_place(place: String) -> Option<String> {
     (!matches!(name, UNSPECIFIED | "multi-zone")).then_some(place)
 }
 
-fn disk_of_id(id: &str) -> Disk {
+fn disk_of_id(id: &str) -> VolumeHandle {
     match id.split('/').collect::<Vec<_>>().as_slice() {
         [.., "projects", project, scope, place, "disks", name] => {
             // A project's number can stand for any project's name.
             let project = (*project != UNSPECIFIED && !is_digits(project)).then(|| (*project).into());
-            Disk::located(name, [project, known_place(format!("{scope}/{place}"))])
+            VolumeHandle::located(name, [project, known_place(format!("{scope}/{place}"))])
         }
-        _ => Disk::named(disk_name(id).unwrap_or(id)),
+        _ => VolumeHandle::named(disk_name(id).unwrap_or(id)),
     }
 }

@@ -1,14 +1,14 @@
 //! A disk, as far as one spelling of its id tells.
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Disk {
+pub struct VolumeHandle {
     /// The same in every spelling of the disk's id, so fit to index by.
     pub name: String,
     /// What tells disks of one name apart, such as project and zone. `None` where the spelling does not say.
     location: [Option<String>; 2],
 }
 
-impl Disk {
+impl VolumeHandle {
     pub(in crate::plan) fn named(name: &str) -> Self {
         Self::located(name, [None, None])
     }

@@ -12,9 +12,9 @@ mod rules;
 mod vsphere;
 mod zones;
 
-pub use self::identity::Disk;
+pub use self::identity::VolumeHandle;
 use self::rules::Rules;
-use crate::model::{Class, SelectorTerm, Volume, VolumeSource};
+use crate::model::{Class, Pv, SelectorTerm, VolumeSource};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Plugin {
@@ -60,7 +60,7 @@ impl Plugin {
     }
 
     /// Replaces the CSI source of a new PV with this plugin's.
-    pub fn to_in_tree(self, mut volume: Volume) -> Result<Volume, String> {
+    pub fn to_in_tree(self, mut volume: Pv) -> Result<Pv, String> {
         let csi = volume.spec.source.csi.take().ok_or_else(|| "it has no CSI source".to_owned());
         csi.and_then(|csi| (self.rules().set_source)(&mut volume, *csi)).map_err(|cause| {
             format!("failed to translate the volume to a {} PV: {cause}", self.in_tree_name())
@@ -69,7 +69,7 @@ impl Plugin {
     }
 
     /// The id by which the driver deletes the volume behind an in-tree PV, or behind a CSI PV of its own.
-    pub fn volume_id(self, volume: &Volume) -> Result<String, String> {
+    pub fn volume_id(self, volume: &Pv) -> Result<String, String> {
         let source = &volume.spec.source;
         let id = match source.csi.as_ref().filter(|csi| csi.driver == self.driver()) {
             Some(csi) => csi.volume_handle.clone(),
@@ -82,12 +82,12 @@ impl Plugin {
     }
 
     /// Says why `volume_id` may not address the right volume.
-    pub fn deletion_warning(self, volume: &Volume) -> Option<String> {
+    pub fn deletion_warning(self, volume: &Pv) -> Option<String> {
         azure_file::lost_account(volume).filter(|_| self == Self::AzureFile)
     }
 
     /// The PV's affinity in the keys that the driver reports. `None` if it is not tied to any nodes.
-    pub fn csi_affinity(self, volume: &Volume) -> Option<Vec<SelectorTerm>> {
+    pub fn csi_affinity(self, volume: &Pv) -> Option<Vec<SelectorTerm>> {
         let mut terms = volume.affinity_terms().map(<[_]>::to_vec);
         if let Some(translate) =
             self.rules().csi_affinity.filter(|_| (self.rules().has_source)(&volume.spec.source))
@@ -97,11 +97,11 @@ impl Plugin {
         terms
     }
 
-    pub(super) fn disk_of_id(self, id: &str) -> Disk {
+    pub(super) fn disk_of_id(self, id: &str) -> VolumeHandle {
         (self.rules().disk_of_id)(id)
     }
 
-    pub(super) fn disk_of_source(self, volume: &Volume) -> Option<Disk> {
+    pub(super) fn disk_of_source(self, volume: &Pv) -> Option<VolumeHandle> {
         (self.rules().disk_of_source)(volume)
     }
 

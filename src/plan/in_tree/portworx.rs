@@ -1,7 +1,7 @@
 //! Portworx.
 
 use super::class;
-use super::identity::Disk;
+use super::identity::VolumeHandle;
 use super::rules::{Rules, plain_disk};
 use crate::model::Class;
 
@@ -19,8 +19,10 @@ pub const RULES: Rules = Rules {
     },
     volume_id: |volume| Some(Ok(volume.spec.source.portworx_volume.as_ref()?.volume_id.clone())),
     csi_affinity: None,
-    disk_of_id: Disk::named,
-    disk_of_source: |volume| Some(Disk::named(&volume.spec.source.portworx_volume.as_ref()?.volume_id)),
+    disk_of_id: VolumeHandle::named,
+    disk_of_source: |volume| {
+        Some(VolumeHandle::named(&volume.spec.source.portworx_volume.as_ref()?.volume_id))
+    },
 };
 
 fn translate_class(class: &mut Class) -> Result<(), String> {

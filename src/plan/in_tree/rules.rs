@@ -1,7 +1,7 @@
 //! What each plugin defines.
 
-use super::identity::Disk;
-use crate::model::{Class, CsiSource, Map, PlainDisk, SelectorTerm, Volume, VolumeSource};
+use super::identity::VolumeHandle;
+use crate::model::{Class, CsiSource, Map, PlainDisk, Pv, SelectorTerm, VolumeSource};
 
 /// The terms of a PV's affinity, if it has one.
 pub type Affinity = Option<Vec<SelectorTerm>>;
@@ -12,14 +12,14 @@ pub struct Rules {
     pub has_source: fn(&VolumeSource) -> bool,
     pub translate_class: fn(&mut Class) -> Result<(), String>,
     /// Gives a new PV the in-tree source, labels and affinity that stand for this CSI source.
-    pub set_source: fn(&mut Volume, CsiSource) -> Result<(), String>,
+    pub set_source: fn(&mut Pv, CsiSource) -> Result<(), String>,
     /// `None` if the PV lacks this plugin's source.
-    pub volume_id: fn(&Volume) -> Option<Result<String, String>>,
+    pub volume_id: fn(&Pv) -> Option<Result<String, String>>,
     /// Rewrites a PV's affinity to the driver's keys, given the PV's labels.
     pub csi_affinity: Option<fn(&mut Affinity, &Map)>,
-    pub disk_of_id: fn(&str) -> Disk,
+    pub disk_of_id: fn(&str) -> VolumeHandle,
     /// Works even where `volume_id` fails, since a PV that cannot be deleted still holds data.
-    pub disk_of_source: fn(&Volume) -> Option<Disk>,
+    pub disk_of_source: fn(&Pv) -> Option<VolumeHandle>,
 }
 
 pub fn plain_disk(csi: CsiSource) -> Box<PlainDisk> {

@@ -1,9 +1,9 @@
 //! vSphere. An in-tree PV knows its disk by path only; nothing here can relate that to the driver's own id.
 
-use super::identity::Disk;
+use super::identity::VolumeHandle;
 use super::rules::{Affinity, Rules};
 use super::{class, zones};
-use crate::model::{Class, CsiSource, Map, Volume, VsphereDisk};
+use crate::model::{Class, CsiSource, Map, Pv, VsphereDisk};
 use crate::plan::parameters::FSTYPE;
 
 const ZONE_KEY: &str = "topology.csi.vmware.com/zone";
@@ -29,8 +29,10 @@ pub const RULES: Rules = Rules {
     set_source,
     volume_id: |volume| Some(Ok(volume.spec.source.vsphere_volume.as_ref()?.volume_path.clone())),
     csi_affinity: Some(csi_affinity),
-    disk_of_id: Disk::named,
-    disk_of_source: |volume| Some(Disk::named(&volume.spec.source.vsphere_volume.as_ref()?.volume_path)),
+    disk_of_id: VolumeHandle::named,
+    disk_of_source: |volume| {
+        Some(VolumeHandle::named(&volume.spec.source.vsphere_volume.as_ref()?.volume_path))
+    },
 };
 
 /// Drops every parameter that the in-tree plugin did not know.
@@ -45,7 +47,7 @@ fn translate_class(class: &mut Class) -> Result<(), String> {
     Ok(())
 }
 
-fn set_source(volume: &mut Volume, mut csi: CsiSource) -> Result<(), String> {
+fn set_source(volume: &mut Pv, mut csi: CsiSource) -> Result<(), String> {
     let volume_path =
         csi.volume_attributes.remove(PATH).filter(|path| !path.is_empty()).ok_or_else(|| {
             format!(

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::rules::Affinity;
-use crate::model::{Map, SelectorTerm, Volume};
+use crate::model::syntax::is_label_value;
+use crate::model::{Map, Pv, SelectorTerm};
 use crate::plan::affinity::one_of;
-use crate::plan::syntax::is_label_value;
 
 /// Joins the zones of a disk that is in several, in one label.
 pub const SEPARATOR: &str = "__";
@@ -32,7 +32,7 @@ pub fn keys_in_use(terms: &[SelectorTerm], labels: &Map) -> Keys {
 }
 
 /// Gives a new PV Kubernetes' zone key in place of the driver's, and the label that lists its zones.
-pub fn publish_zones(volume: &mut Volume, zone_key: &str) -> Keys {
+pub fn publish_zones(volume: &mut Pv, zone_key: &str) -> Keys {
     let keys = keys_in_use(volume.affinity_terms().unwrap_or_default(), &volume.metadata.labels);
     let zones = Vec::from_iter(rename(terms_mut(volume), zone_key, keys.zone)).join(SEPARATOR);
     // The API server would refuse the PV over a label that is too long, and the affinity says the same.
@@ -44,7 +44,7 @@ pub fn publish_zones(volume: &mut Volume, zone_key: &str) -> Keys {
 
 /// As `publish_zones`, for clouds in which a zone's name tells its region.
 pub fn publish_zones_and_region(
-    volume: &mut Volume,
+    volume: &mut Pv,
     zone_key: &str,
     region_of: fn(&str) -> Option<String>,
 ) -> Result<(), String> {
@@ -122,7 +122,7 @@ pub fn rename(terms: &mut [SelectorTerm], from: &str, to: &str) -> BTreeSet<Stri
     values(terms, to)
 }
 
-pub fn terms_mut(volume: &mut Volume) -> &mut [SelectorTerm] {
+pub fn terms_mut(volume: &mut Pv) -> &mut [SelectorTerm] {
     let required = volume.spec.node_affinity.as_mut().and_then(|affinity| affinity.required.as_mut());
     required.map(|required| required.node_selector_terms.as_mut_slice()).unwrap_or_default()
 }

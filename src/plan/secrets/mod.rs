@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 pub use self::keys::is_parameter;
 use self::keys::{KINDS, Keys, PROVISIONER, Parameter};
 use self::template::Scope;
-use super::syntax::{is_dns_label, is_dns_subdomain};
+use crate::model::syntax::{is_dns_label, is_dns_subdomain};
 use crate::model::{Key, Map, Meta, SecretReference};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -1,8 +1,8 @@
 //! The checks before one claim is cloned from another.
 
 use super::protection::is_readable;
-use crate::model::{Claim, Volume, names};
-use crate::plan::quantity;
+use crate::model::quantity;
+use crate::model::{Claim, Pv, names};
 
 /// The PV to fetch next.
 pub fn source_volume_name<'a>(claim: &Claim, source: &'a Claim) -> Result<&'a str, String> {
@@ -43,7 +43,7 @@ pub fn source_volume_name<'a>(claim: &Claim, source: &'a Claim) -> Result<&'a st
 pub fn clone_handle(
     claim: &Claim,
     source: &Claim,
-    source_volume: Option<&Volume>,
+    source_volume: Option<&Pv>,
     driver: &str,
 ) -> Result<String, String> {
     let invalid = |cause: &str| {

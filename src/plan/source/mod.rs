@@ -14,7 +14,7 @@ pub use self::protection::may_outlast;
 pub use self::reference::foreign_namespace;
 use self::reference::{CLAIM_KIND, Named, SNAPSHOT_KIND};
 pub use self::snapshot::{content_name, snapshot_handle};
-use crate::driver::Profile;
+use crate::model::Capabilities;
 use crate::model::{Claim, Key, Kind, names};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -69,7 +69,7 @@ pub fn used_by(claim: &Claim) -> Option<Source> {
 }
 
 /// Grants are left to `check_grants`.
-pub fn classify(claim: &Claim, cross_namespace_gate: bool, driver: &Profile) -> Result<Content, String> {
+pub fn classify(claim: &Claim, cross_namespace_gate: bool, driver: &Capabilities) -> Result<Content, String> {
     let Some(named) = reference::all(claim).next() else { return Ok(Content::Empty) };
     if named.has_namespace && !cross_namespace_gate {
         return Err("dataSourceRef namespace specified but the CrossNamespaceVolumeDataSource feature is disabled: \

@@ -1,8 +1,9 @@
 //! The checks before a restore from a VolumeSnapshot.
 
 use super::protection::is_readable;
+use crate::model::quantity;
+use crate::model::syntax;
 use crate::model::{Claim, Snapshot, SnapshotContent, names};
-use crate::plan::{quantity, syntax};
 
 const ALLOW_MODE_CHANGE: &str = "snapshot.storage.kubernetes.io/allow-volume-mode-change";
 

@@ -1,6 +1,6 @@
 use super::{fails, map, requirements, selector};
-use crate::driver::csi::Topology;
 use crate::model::SelectorTerm;
+use crate::model::csi::Topology;
 use crate::plan::affinity::{from_reply, reaches, segments};
 use crate::plan::topology::term_of;
 

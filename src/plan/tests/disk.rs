@@ -1,14 +1,14 @@
 use serde_json::{Value, json};
 
 use super::record;
-use crate::plan::disk::Disk;
+use crate::plan::disk::VolumeHandle;
 
 const GCE: &str = "pd.csi.storage.gke.io";
 const AWS: &str = "ebs.csi.aws.com";
 const FILE: &str = "file.csi.azure.com";
 
-fn of_volume(driver: &str, labels: Value, spec: Value) -> Option<Disk> {
-    Disk::of_volume(driver, &record(json!({"metadata": {"labels": labels}, "spec": spec})))
+fn of_volume(driver: &str, labels: Value, spec: Value) -> Option<VolumeHandle> {
+    VolumeHandle::of_volume(driver, &record(json!({"metadata": {"labels": labels}, "spec": spec})))
 }
 
 #[test]
@@ -35,7 +35,7 @@ fn ids_are_the_same_disk_unless_they_say_otherwise() {
         (FILE, "rg#acct#share", "rg#other#share", false),
         (FILE, "rg#acct#share", "rg#acct#other", false),
     ] {
-        let (a, b) = (Disk::of_id(driver, one), Disk::of_id(driver, other));
+        let (a, b) = (VolumeHandle::of_id(driver, one), VolumeHandle::of_id(driver, other));
         assert_eq!((a.may_be(&b), b.may_be(&a)), (same, same), "{one} and {other}");
     }
 }
@@ -54,7 +54,7 @@ fn an_in_tree_source_is_the_disk_of_its_csi_id() {
         ("other", json!({"csi": {"driver": "other", "volumeHandle": "id"}}), "id"),
     ] {
         assert!(
-            of_volume(driver, json!({}), spec.clone()).unwrap().may_be(&Disk::of_id(driver, id)),
+            of_volume(driver, json!({}), spec.clone()).unwrap().may_be(&VolumeHandle::of_id(driver, id)),
             "{spec}"
         );
         assert_eq!(of_volume(GCE, json!({}), spec), None);
@@ -63,7 +63,7 @@ fn an_in_tree_source_is_the_disk_of_its_csi_id() {
 
 #[test]
 fn a_gce_source_is_located_by_its_label_where_that_is_sound() {
-    let zonal = Disk::of_id(GCE, "projects/p/zones/us-a-1/disks/d");
+    let zonal = VolumeHandle::of_id(GCE, "projects/p/zones/us-a-1/disks/d");
     for (zones, same) in
         [("us-a-1", true), ("", true), ("x__y", true), ("us-a-2", false), ("us-a-1__us-a-2", false)]
     {

@@ -3,13 +3,13 @@ use std::rc::Rc;
 use serde_json::json;
 
 use super::record;
-use crate::model::{Volume, names};
+use crate::model::{Pv, names};
 use crate::plan::guard::still_used_by;
 
 const DRIVER: &str = "driver.csi.test";
 
 /// Each stands for the same disk.
-fn volume(name: &str, claim_uid: &str, phase: &str) -> Volume {
+fn volume(name: &str, claim_uid: &str, phase: &str) -> Pv {
     record(json!({
         "metadata": {"name": name, "annotations": {names::PROVISIONED_BY: DRIVER}},
         "spec": {

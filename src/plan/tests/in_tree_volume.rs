@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use super::{fails, map, record, selector};
-use crate::model::{SelectorTerm, Volume};
+use crate::model::{Pv, SelectorTerm};
 use crate::plan::in_tree::Plugin::{self, *};
 
 const GCE_ID: &str = "projects/p/zones/z/disks/d";
@@ -26,13 +26,13 @@ fn affinity(terms: &str) -> Option<Vec<SelectorTerm>> {
     (!terms.is_empty()).then(|| selector(&long(terms).split('|').collect::<Vec<_>>()))
 }
 
-fn volume(mut spec: Value, labels: &str, terms: &str) -> Volume {
+fn volume(mut spec: Value, labels: &str, terms: &str) -> Pv {
     spec["nodeAffinity"] =
         json!(affinity(terms).map(|terms| json!({"required": {"nodeSelectorTerms": terms}})));
     record(json!({"metadata": {"name": "pv", "labels": map(&long(labels))}, "spec": spec}))
 }
 
-fn created(plugin: Plugin, id: &str, context: &str, terms: &str) -> Result<Volume, String> {
+fn created(plugin: Plugin, id: &str, context: &str, terms: &str) -> Result<Pv, String> {
     let csi =
         json!({"volumeHandle": id, "fsType": "ext4", "readOnly": true, "volumeAttributes": map(context)});
     plugin.to_in_tree(volume(json!({"csi": csi}), "", terms))

@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 
 use super::{fails, seeded};
-use crate::plan::quantity::{format, parse};
+use crate::model::quantity::{format, parse};
 
 #[test]
 fn every_spelling_is_exact_and_rounds_up() {

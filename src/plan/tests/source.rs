@@ -2,7 +2,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{fails, record};
-use crate::driver::Profile;
+use crate::model::Capabilities;
 use crate::model::names::{CLONE_FINALIZER, SNAPSHOT_FINALIZER, SNAPSHOT_GROUP};
 use crate::model::{Claim, Key};
 use crate::plan::source::*;
@@ -17,8 +17,8 @@ fn claim_with(field: &str, group: &str, kind: &str, namespace: &str) -> Claim {
     record(json!({"metadata": {"namespace": "team", "name": "new"}, "spec": {field: source}}))
 }
 
-fn able() -> Profile {
-    Profile { snapshots: true, clones: true, ..Profile::default() }
+fn able() -> Capabilities {
+    Capabilities { snapshots: true, clones: true, ..Capabilities::default() }
 }
 
 /// A sound claim and its sources, with the values at some dotted paths replaced.
@@ -87,7 +87,7 @@ fn group_and_kind_classify_together() {
 #[test]
 fn a_source_needs_a_name_a_capability_and_perhaps_the_gate() {
     let unable =
-        |group, kind| classify(&claim_with("dataSource", group, kind, ""), false, &Profile::default());
+        |group, kind| classify(&claim_with("dataSource", group, kind, ""), false, &Capabilities::default());
     fails(unable(SNAPSHOT_GROUP, SNAPSHOT), &["does not support snapshot restore"]);
     fails(unable("", CLAIM), &["does not support clone operations"]);
     let nameless = record(json!({"spec": {"dataSource": {"kind": "Other"}}}));

@@ -3,7 +3,8 @@ use proptest::prelude::*;
 use super::{allowed, fails, map, seeded};
 use crate::model::Map;
 use crate::plan::topology::{
-    Nodes, Placement, Term, Terms, Wish, allows, place, place_locally, sorted, term_of,
+    Nodes, Segment, Segments, TopologyInputs, TopologyRequirement, allows, place, place_locally, sorted,
+    term_of,
 };
 
 const PREFIX: &str = "error generating accessibility requirements: ";
@@ -39,7 +40,7 @@ impl Nodes for Cluster {
         self.0.iter().find(|each| each.0 == node)?.1.as_deref()
     }
 
-    fn term(&self, node: &str, keys: &[String]) -> Option<Term> {
+    fn term(&self, node: &str, keys: &[String]) -> Option<Segment> {
         let labels = &self.0.iter().find(|each| each.0 == node)?.2;
         Some(term_of(
             &keys.iter().map(|key| Some((key.clone(), labels.get(key)?.clone()))).collect::<Option<_>>()?,
@@ -50,7 +51,7 @@ impl Nodes for Cluster {
         self.0.first()?.1.as_deref()
     }
 
-    fn cluster(&self, keys: &[String]) -> Terms {
+    fn cluster(&self, keys: &[String]) -> Segments {
         sorted(self.0.iter().filter_map(|each| self.term(each.0, keys)).collect())
     }
 
@@ -59,14 +60,18 @@ impl Nodes for Cluster {
     }
 }
 
-const ANY: Wish = Wish { claim_name: "testpvc", node: None, allowed: &[], strict: false, immediate: true };
+const ANY: TopologyInputs =
+    TopologyInputs { claim_name: "testpvc", node: None, allowed: &[], strict: false, immediate: true };
 
-fn on(node: &str, strict: bool, terms: &[&str]) -> Result<Option<Placement>, String> {
-    place(&Wish { node: Some(node), strict, allowed: &allowed(terms), ..ANY }, &Cluster::usual())
+fn on(node: &str, strict: bool, terms: &[&str]) -> Result<Option<TopologyRequirement>, String> {
+    place(&TopologyInputs { node: Some(node), strict, allowed: &allowed(terms), ..ANY }, &Cluster::usual())
 }
 
-fn placed(requisite: &[&str], first: usize) -> Result<Option<Placement>, String> {
-    Ok(Some(Placement { requisite: requisite.iter().map(|term| term_of(&map(term))).collect(), first }))
+fn placed(requisite: &[&str], first: usize) -> Result<Option<TopologyRequirement>, String> {
+    Ok(Some(TopologyRequirement {
+        requisite: requisite.iter().map(|term| term_of(&map(term))).collect(),
+        first,
+    }))
 }
 
 #[test]
@@ -96,7 +101,7 @@ fn a_key_given_twice_must_satisfy_both() {
 fn without_a_node_the_name_decides() {
     let nodes = Cluster::usual();
     assert_eq!(place(&ANY, &nodes), placed(&["rack=1;zone=b", "rack=1;zone=c", "rack=2;zone=a"], 2));
-    assert_eq!(place(&Wish { immediate: false, ..ANY }, &nodes), Ok(None));
+    assert_eq!(place(&TopologyInputs { immediate: false, ..ANY }, &nodes), Ok(None));
     for (claim_name, firsts) in [
         ("testpvc", [2, 2]),
         ("testpvcA-testset-1", [0, 0]),
@@ -112,7 +117,13 @@ fn without_a_node_the_name_decides() {
         ("a-4294967296", [1, 1]),
     ] {
         let first = |term| {
-            let wish = Wish { claim_name, allowed: &allowed(&[term]), immediate: false, strict: true, ..ANY };
+            let wish = TopologyInputs {
+                claim_name,
+                allowed: &allowed(&[term]),
+                immediate: false,
+                strict: true,
+                ..ANY
+            };
             place(&wish, &nodes).unwrap().unwrap().first
         };
         assert_eq!(["any=a,b,c,c", "any=a,b,c,d"].map(first), firsts, "{claim_name}");
@@ -121,7 +132,7 @@ fn without_a_node_the_name_decides() {
 
 #[test]
 fn allowed_terms_without_expressions_give_nothing() {
-    assert_eq!(place(&Wish { allowed: &allowed(&[""]), ..ANY }, &Cluster::usual()), Ok(None));
+    assert_eq!(place(&TopologyInputs { allowed: &allowed(&[""]), ..ANY }, &Cluster::usual()), Ok(None));
     assert_eq!(on("b", false, &[""]), Ok(None));
     fails(on("b", true, &[""]), &["is not in allowed topologies"]);
 }
@@ -163,7 +174,10 @@ fn a_huge_cross_product_is_refused_unexpanded() {
 #[test]
 fn a_node_deployment_knows_only_its_own_segment() {
     let local = |segment, strict, terms: &[&str]| {
-        place_locally(&Wish { node: Some("n"), strict, allowed: &allowed(terms), ..ANY }, &map(segment))
+        place_locally(
+            &TopologyInputs { node: Some("n"), strict, allowed: &allowed(terms), ..ANY },
+            &map(segment),
+        )
     };
     fails(local("", false, &[]), &[PREFIX, "no topology key found for node n"]);
     assert_eq!(local("zone=b", false, &[]), placed(&["zone=b"], 0));
@@ -183,9 +197,9 @@ proptest! {
         terms in prop::collection::vec("zone=[abc](,[abc]){0,2};(rack=[12](,[12])?;)?", 1..5),
     ) {
         let mut terms: Vec<_> = terms.iter().map(String::as_str).collect();
-        let placement = place(&Wish { allowed: &allowed(&terms), ..ANY }, &Cluster::usual()).unwrap().unwrap();
+        let placement = place(&TopologyInputs { allowed: &allowed(&terms), ..ANY }, &Cluster::usual()).unwrap().unwrap();
         terms.reverse();
-        let reversed = place(&Wish { allowed: &allowed(&terms), ..ANY }, &Cluster::usual());
+        let reversed = place(&TopologyInputs { allowed: &allowed(&terms), ..ANY }, &Cluster::usual());
         prop_assert_eq!(reversed, Ok(Some(placement.clone())));
         prop_assert!(placement.requisite.is_sorted_by(|one, other| (one.len(), one) < (other.len(), other)));
 

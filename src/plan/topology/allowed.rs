@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::term::{Term, Terms, sorted};
+use super::term::{Segment, Segments, sorted};
 use crate::model::{AllowedTerm, Map};
 
 const MAX_TERMS: usize = 100_000;
@@ -37,7 +37,7 @@ pub fn unusable_keys(allowed: &[AllowedTerm], reported: &[String]) -> Option<Str
 }
 
 /// Every combination of values of every term.
-pub fn expand(allowed: &[AllowedTerm]) -> Result<Terms, String> {
+pub fn expand(allowed: &[AllowedTerm]) -> Result<Segments, String> {
     let choices: Vec<_> = allowed.iter().map(choices).filter(|choices| combinations(choices) > 0).collect();
     let total = |size: fn(&Choices) -> usize| choices.iter().map(size).fold(0, usize::saturating_add);
     if total(combinations) > MAX_TERMS
@@ -68,7 +68,7 @@ fn combinations(choices: &Choices) -> usize {
 }
 
 /// Reads `index` as a number with one digit per key.
-fn combination(choices: &Choices, mut index: usize) -> Term {
+fn combination(choices: &Choices, mut index: usize) -> Segment {
     let pairs = choices.iter().filter_map(|(&key, values)| {
         let value = *values.get(index.checked_rem(values.len())?)?;
         index /= values.len();

@@ -6,14 +6,14 @@ mod term;
 
 pub use self::allowed::{allows, unusable_keys};
 use self::term::covers;
-pub use self::term::{Term, Terms, describe, sorted, term_of};
-use super::syntax::is_label_key;
-use crate::driver::csi;
+pub use self::term::{Segment, Segments, describe, sorted, term_of};
+use crate::model::csi;
+use crate::model::syntax::is_label_key;
 use crate::model::{AllowedTerm, Map};
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Placement {
-    pub requisite: Terms,
+pub struct TopologyRequirement {
+    pub requisite: Segments,
     /// The preferred terms are the requisite ones, rotated to start here.
     pub first: usize,
 }
@@ -24,19 +24,19 @@ pub trait Nodes {
     fn keys(&self, node: &str) -> Option<&[String]>;
 
     /// The node's labels for these keys. `None` if the Node is missing or lacks one.
-    fn term(&self, node: &str, keys: &[String]) -> Option<Term>;
+    fn term(&self, node: &str, keys: &[String]) -> Option<Segment>;
 
     /// The keys to use when no node is selected: the same pick for every claim.
     fn usual_keys(&self) -> Option<&[String]>;
 
     /// The terms of all Nodes that have these keys, as `sorted` gives them.
-    fn cluster(&self, keys: &[String]) -> Terms;
+    fn cluster(&self, keys: &[String]) -> Segments;
 
     /// On how many nodes the driver is registered, and how many there are.
     fn registered(&self) -> (usize, usize);
 }
 
-pub struct Wish<'a> {
+pub struct TopologyInputs<'a> {
     pub claim_name: &'a str,
     /// The selected node.
     pub node: Option<&'a str>,
@@ -47,22 +47,22 @@ pub struct Wish<'a> {
     pub immediate: bool,
 }
 
-impl Placement {
+impl TopologyRequirement {
     pub fn to_csi(&self) -> csi::TopologyRequirement {
-        let topology = |term: &Term| csi::Topology { segments: term.iter().cloned().collect() };
+        let topology = |term: &Segment| csi::Topology { segments: term.iter().cloned().collect() };
         let requisite: Vec<_> = self.requisite.iter().map(topology).collect();
         let mut preferred = requisite.clone();
         preferred.rotate_left(self.first.min(requisite.len()));
         csi::TopologyRequirement { requisite, preferred }
     }
 
-    pub fn preferred(&self) -> Option<&Term> {
+    pub fn preferred(&self) -> Option<&Segment> {
         self.requisite.get(self.first)
     }
 }
 
 /// `None` leaves the place to the driver.
-pub fn place(wish: &Wish, nodes: &dyn Nodes) -> Result<Option<Placement>, String> {
+pub fn place(wish: &TopologyInputs, nodes: &dyn Nodes) -> Result<Option<TopologyRequirement>, String> {
     match wish.node {
         Some(node) => place_by_node(wish, node, nodes),
         None => place_anywhere(wish, nodes),
@@ -71,7 +71,7 @@ pub fn place(wish: &Wish, nodes: &dyn Nodes) -> Result<Option<Placement>, String
 }
 
 /// In node deployment, where the only segment known is the driver's own.
-pub fn place_locally(wish: &Wish, segment: &Map) -> Result<Option<Placement>, String> {
+pub fn place_locally(wish: &TopologyInputs, segment: &Map) -> Result<Option<TopologyRequirement>, String> {
     let node = wish.node.unwrap_or_default();
     if segment.is_empty() {
         return Err(with_prefix(format!(
@@ -86,7 +86,11 @@ fn with_prefix(cause: String) -> String {
     format!("error generating accessibility requirements: {cause}")
 }
 
-fn place_by_node(wish: &Wish, node: &str, nodes: &dyn Nodes) -> Result<Option<Placement>, String> {
+fn place_by_node(
+    wish: &TopologyInputs,
+    node: &str,
+    nodes: &dyn Nodes,
+) -> Result<Option<TopologyRequirement>, String> {
     let no_keys =
         |cause| format!("no topology key found for node {node}: {cause}; check the node plugin there");
     let keys = match nodes.keys(node) {
@@ -110,11 +114,11 @@ fn place_by_node(wish: &Wish, node: &str, nodes: &dyn Nodes) -> Result<Option<Pl
 
 /// Prefers the selected node's `own` term. `unrestricted` gives the terms for a class that allows any.
 fn place_around(
-    wish: &Wish,
+    wish: &TopologyInputs,
     node: &str,
-    own: Term,
-    unrestricted: impl FnOnce(&Term) -> Terms,
-) -> Result<Option<Placement>, String> {
+    own: Segment,
+    unrestricted: impl FnOnce(&Segment) -> Segments,
+) -> Result<Option<TopologyRequirement>, String> {
     let refusal = |place: &str| {
         let keys: Vec<_> = own.iter().map(|(key, _)| key.clone()).collect();
         let advice = unusable_keys(wish.allowed, &keys)
@@ -125,26 +129,26 @@ fn place_around(
         if !allows(wish.allowed, &own.iter().cloned().collect()) {
             return Err(refusal("allowed topologies"));
         }
-        return Ok(Some(Placement { requisite: [own].into(), first: 0 }));
+        return Ok(Some(TopologyRequirement { requisite: [own].into(), first: 0 }));
     }
     let requisite = if wish.allowed.is_empty() { unrestricted(&own) } else { allowed::expand(wish.allowed)? };
     if requisite.is_empty() && !wish.allowed.is_empty() {
         return Ok(None);
     }
     let first = requisite.iter().position(|term| covers(term, &own)).ok_or_else(|| refusal("requisite"))?;
-    Ok(Some(Placement { requisite, first }))
+    Ok(Some(TopologyRequirement { requisite, first }))
 }
 
-fn place_anywhere(wish: &Wish, nodes: &dyn Nodes) -> Result<Option<Placement>, String> {
+fn place_anywhere(wish: &TopologyInputs, nodes: &dyn Nodes) -> Result<Option<TopologyRequirement>, String> {
     let requisite = match wish.allowed {
         [] if wish.immediate => whole_cluster(nodes)?,
         allowed => allowed::expand(allowed)?,
     };
     let first = spread::first_choice(wish.claim_name, requisite.len());
-    Ok((!requisite.is_empty()).then_some(Placement { requisite, first }))
+    Ok((!requisite.is_empty()).then_some(TopologyRequirement { requisite, first }))
 }
 
-fn whole_cluster(nodes: &dyn Nodes) -> Result<Terms, String> {
+fn whole_cluster(nodes: &dyn Nodes) -> Result<Segments, String> {
     let keys = nodes.usual_keys().filter(|keys| !keys.is_empty()).ok_or_else(|| {
         format!(
             "no available topology found: no CSINode lists topology keys for the driver, which {}; check the node \

@@ -1,7 +1,7 @@
 //! Spreads claims without a node over the zones, so that a StatefulSet's replicas land in different ones
 //! and the claims of one replica in the same.
 
-use crate::plan::syntax::is_digits;
+use crate::model::syntax::is_digits;
 
 /// Where among `count` terms this claim's preference starts.
 pub fn first_choice(claim_name: &str, count: usize) -> usize {

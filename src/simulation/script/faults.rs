@@ -8,9 +8,9 @@ use tracing::trace;
 use super::Script;
 use crate::cluster::Change;
 use crate::cluster::election::holder;
-use crate::config::{Config, JournalMode};
 use crate::journal::custody::LONGEST_NEGLECT;
 use crate::journal::page::Page;
+use crate::model::config::{Config, JournalMode};
 use crate::model::{Key, Kind, Lease, Object};
 use crate::simulation::audit::stored_intents;
 use crate::simulation::dice::{chance, pick, seconds, some_time};
@@ -83,7 +83,7 @@ impl Script {
             Fault::StaleWatch => {
                 let kind = pick(&[
                     (4, Kind::Claim),
-                    (4, Kind::Volume),
+                    (4, Kind::Pv),
                     (1, Kind::Class),
                     (1, Kind::Node),
                     (1, Kind::CsiNode),
@@ -155,7 +155,7 @@ impl Script {
     async fn restore_page(&mut self) {
         let world = self.world.clone();
         let backup = |(_, key, change): &(Kind, Key, Change<Object>)| match change {
-            Change::Put(Object::Lease(lease)) if !Page::read(lease).ok()?.records.is_empty() => {
+            Change::Modified(Object::Lease(lease)) if !Page::read(lease).ok()?.records.is_empty() => {
                 Some((key.clone(), lease.clone()))
             }
             _ => None,
@@ -178,15 +178,15 @@ impl Script {
 
     async fn revoke_a_right(&mut self) {
         let world = self.world.clone();
-        let rights = [
-            (Some("create"), Kind::Volume),
+        let permissions = [
+            (Some("create"), Kind::Pv),
             (Some("update"), Kind::Claim),
             (None, Kind::Secret),
-            (None, Kind::Volume),
+            (None, Kind::Pv),
         ];
         if chance(0.9) {
             let is_restored = world.weather.borrow().forbidden.is_some();
-            world.weather.borrow_mut().forbidden = fastrand::choice(rights).filter(|_| !is_restored);
+            world.weather.borrow_mut().forbidden = fastrand::choice(permissions).filter(|_| !is_restored);
             return;
         }
         world.weather.borrow_mut().forbidden = Some((None, Kind::Lease));

@@ -15,8 +15,8 @@ use super::dice::{chance, pick, seconds, some_time};
 use super::process::Process;
 use super::world::{Weather, World};
 use super::{clock, controllers, objects, users};
-use crate::config::{Config, Election, JournalMode, RetryDelays};
 use crate::model::Kind;
+use crate::model::config::{Config, Election, JournalMode, RetryDelays};
 
 /// Under the safety net of 15 minutes, so that a lost wake-up shows as a stall.
 const LONGEST_RECOVERY: Duration = Duration::from_mins(12);

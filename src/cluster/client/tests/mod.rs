@@ -14,8 +14,8 @@ use std::sync::{Arc, LazyLock};
 use testkit::{Cluster, ClusterOptions, Value, World, json, kind};
 
 use super::Client;
-use crate::cluster::{ApiResult, Backend, Change, Edit, Fault, Scope};
-use crate::config::ApiAccess;
+use crate::cluster::{ApiResult, Backend, Change, Edit, ErrorKind, Scope};
+use crate::model::config::ApiAccess;
 use crate::model::{Key, Kind, Object, Record};
 
 /// Without controllers, so that only the test changes its objects.
@@ -55,7 +55,7 @@ fn get<T: Record>(client: &Client, key: &Key) -> Option<T> {
 
 async fn list(client: &Client, kind: Kind, scope: &Scope) -> ApiResult<(Vec<Object>, String)> {
     let mut objects = Vec::new();
-    let version = client.list(kind, scope, &mut |object| objects.push(object)).await?;
+    let version = client.list(kind, scope, &mut |object| objects.extend(object)).await?;
     Ok((objects, version))
 }
 
@@ -68,7 +68,8 @@ fn changes(
     count: usize,
 ) -> Vec<Change<Object>> {
     let (sender, mut receiver) = tokio::sync::mpsc::unbounded_channel();
-    let mut forward = |change| _ = (change != Change::Alive).then(|| sender.send(change));
+    let mut forward =
+        |change| _ = (!matches!(change, Change::Alive | Change::Bookmark(_))).then(|| sender.send(change));
     let collect = async {
         let mut seen = Vec::new();
         while seen.len() < count {
@@ -84,8 +85,8 @@ fn changes(
     })
 }
 
-fn fault<T: std::fmt::Debug>(call: impl Future<Output = ApiResult<T>>) -> Fault {
-    block_on(call).unwrap_err().fault
+fn fault<T: std::fmt::Debug>(call: impl Future<Output = ApiResult<T>>) -> ErrorKind {
+    block_on(call).unwrap_err().kind
 }
 
 fn plain_claim() -> Value {

@@ -19,7 +19,7 @@ fn connect_with(world: &World, cluster: Value, user: Value) -> Client {
 }
 
 fn ask(client: &Client) -> ApiResult<Option<Object>> {
-    block_on(client.get(Kind::Volume, &Key::global("absent")))
+    block_on(client.get(Kind::Pv, &Key::global("absent")))
 }
 
 #[test]
@@ -32,7 +32,7 @@ fn a_silent_connection_is_dropped_and_replaced() {
     let mut silence = |_| relay.silence();
     let watch = client.watch(Kind::Claim, &scope, &mut version, &mut silence);
     let ended = block_on(async { tokio::time::timeout(Duration::from_secs(15), watch).await });
-    assert_eq!(ended.unwrap().unwrap_err().fault, Fault::Unavailable);
+    assert_eq!(ended.unwrap().unwrap_err().kind, ErrorKind::Unavailable);
     relay.up();
     assert_eq!(ask(&client), Ok(None));
 }
@@ -44,7 +44,7 @@ fn an_outage_is_named_and_outlived() {
     let client = client(&world);
     assert_eq!(ask(&client), Ok(None));
     relay.down();
-    assert_eq!(ask(&client).unwrap_err().fault, Fault::Unavailable);
+    assert_eq!(ask(&client).unwrap_err().kind, ErrorKind::Unavailable);
     let error = ask(&client).unwrap_err();
     assert!(error.message.contains(&relay.address()) && error.message.contains("refused"), "{error}");
     relay.up();
@@ -63,7 +63,7 @@ fn a_request_does_not_queue_behind_a_full_connection() {
         async |_| client.watch(Kind::Claim, &scope, &mut version.clone(), &mut |_| open.add_permits(1)).await;
     let then_ask = async {
         open.acquire_many(120).await.unwrap().forget();
-        client.get(Kind::Volume, &Key::global("absent")).await
+        client.get(Kind::Pv, &Key::global("absent")).await
     };
     block_on(async {
         tokio::select! {
@@ -79,7 +79,7 @@ fn a_token_file_is_trimmed_and_read_again_after_a_refusal() {
     let file = world.folder.join("token");
     fs::write(&file, "stale\n").unwrap();
     let client = connect_with(&world, json!({}), json!({"tokenFile": file}));
-    assert_eq!(ask(&client).unwrap_err().fault, Fault::Unavailable);
+    assert_eq!(ask(&client).unwrap_err().kind, ErrorKind::Unavailable);
     fs::write(&file, world.token() + "\n").unwrap();
     assert_eq!(ask(&client), Ok(None));
 }

@@ -20,7 +20,7 @@ fn get_falls_back_to_a_list_and_remembers_it() {
 
     world.revoke(kind::CLAIM, "list");
     let refusal = block_on(client.get(Kind::Claim, &key)).unwrap_err();
-    assert!(refusal.fault == Fault::Forbidden && refusal.message.contains("cannot get"), "{refusal}");
+    assert!(refusal.kind == ErrorKind::Forbidden && refusal.message.contains("cannot get"), "{refusal}");
     world.grant(kind::CLAIM, "get");
     assert!(get::<Claim>(&client, &key).is_some());
 }
@@ -43,19 +43,19 @@ fn a_name_is_only_ever_text() {
         world.revoke(kind::NODE, "get");
     }
     let scope = Scope { labels: vec![("a".into(), "b,c".into())], ..Scope::default() };
-    assert_eq!(fault(list(&client, Kind::Node, &scope)), Fault::Invalid);
+    assert_eq!(fault(list(&client, Kind::Node, &scope)), ErrorKind::Invalid);
 }
 
 #[test]
 fn a_missing_object_is_told_from_a_missing_api() {
     let world = world();
     let (client, key) = (client(&world), Key::new(&world.name, "absent"));
-    for kind in [Kind::Snapshot, Kind::Lease, Kind::AttributesClass, Kind::Volume] {
+    for kind in [Kind::Snapshot, Kind::Lease, Kind::AttributesClass, Kind::Pv] {
         assert_eq!(block_on(client.get(kind, &key)), Ok(None), "{kind:?}");
     }
     for kind in [Kind::SnapshotContent, Kind::Grant] {
-        assert_eq!(fault(client.get(kind, &key)), Fault::NotServed, "{kind:?}");
-        assert_eq!(fault(list(&client, kind, &Scope::default())), Fault::NotServed, "{kind:?}");
+        assert_eq!(fault(client.get(kind, &key)), ErrorKind::NotServed, "{kind:?}");
+        assert_eq!(fault(list(&client, kind, &Scope::default())), ErrorKind::NotServed, "{kind:?}");
     }
     world
         .cluster
@@ -74,7 +74,7 @@ fn a_secret_is_decoded_and_never_quoted() {
     assert_eq!(json!(values("good")), json!({"key": "hunter2", "empty": ""}));
     assert!(values("none").is_empty());
     let error = block_on(client.get(Kind::Secret, &Key::new(&world.name, "binary"))).unwrap_err();
-    assert_eq!(error.fault, Fault::Invalid);
+    assert_eq!(error.kind, ErrorKind::Invalid);
     assert_eq!(error.message, "the value of key \"blob\" is not UTF-8, as CSI requires");
 }
 
@@ -114,7 +114,7 @@ fn an_undecodable_object_stops_nothing_and_its_deletion_is_seen() {
 
     let name_of = |object: &Object| Snapshot::from_object(object.clone()).unwrap().metadata.name;
     let seen = changes(&client, Kind::Snapshot, &scope, &mut version, 2);
-    let [Change::Put(put), Change::Deleted(deleted)] = &seen[..] else { panic!("{seen:?}") };
+    let [Change::Added(put), Change::Deleted(deleted)] = &seen[..] else { panic!("{seen:?}") };
     assert_eq!([name_of(put), name_of(deleted)], ["sound", "odd"]);
 }
 
@@ -125,6 +125,6 @@ fn a_watch_from_too_old_a_version_has_expired() {
     for kind in [Kind::Claim, Kind::Class] {
         let watch = async { client.watch(kind, &Scope::default(), &mut "1".into(), &mut drop).await };
         let in_time = async { tokio::time::timeout(testkit::PATIENCE, watch).await.unwrap() };
-        assert_eq!(fault(in_time), Fault::Expired);
+        assert_eq!(fault(in_time), ErrorKind::Expired);
     }
 }

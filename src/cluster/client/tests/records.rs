@@ -4,7 +4,7 @@ use serde::de::DeserializeOwned;
 use testkit::Json;
 
 use super::*;
-use crate::model::{Attachment, Claim, CsiNode, Node, Volume};
+use crate::model::{Attachment, Claim, CsiNode, Node, Pv};
 
 /// Creates the object, and checks that a get, a list and a watch all give the record that its JSON gives.
 fn same_in_both<T>(world: &World, kind: testkit::Kind, name: &str, mut object: Value) -> T
@@ -23,7 +23,10 @@ where
     let record: T = serde_json::from_value(stored.clone()).unwrap();
     assert_eq!(get::<T>(&client, &Key::new(&world.name, name)).as_ref(), Some(&record));
     assert_eq!(block_on(list(&client, T::KIND, &scope)).unwrap().0, [record.clone().into()]);
-    assert_eq!(changes(&client, T::KIND, &scope, &mut version, 2)[1], Change::Put(record.clone().into()));
+    assert_eq!(
+        changes(&client, T::KIND, &scope, &mut version, 2)[1],
+        Change::Modified(record.clone().into())
+    );
     assert_eq!(version, version_of(&stored));
     record
 }
@@ -98,13 +101,13 @@ fn volumes_of_every_source_both_ways() {
             spec["volumeAttributesClassName"] = json!("gold");
         }
         let name = format!("{}-{}", world.name, source.to_lowercase());
-        let mut volume: Volume = same_in_both(&world, kind::PV, &name, json!({"spec": spec}));
+        let mut volume: Pv = same_in_both(&world, kind::PV, &name, json!({"spec": spec}));
         assert_eq!(json!(volume.spec), spec);
         assert_eq!(volume.status.phase, "Pending");
 
         volume.metadata.name += "-copy";
         volume.metadata.resource_version.clear();
-        block_on(client.create_volume(&volume)).unwrap();
+        block_on(client.create_pv(&volume)).unwrap();
         let copy = world.api().get(kind::PV, "", &volume.metadata.name).unwrap();
         assert_eq!(copy["spec"], spec);
         for field in ["labels", "annotations", "finalizers"] {

@@ -8,8 +8,8 @@ use tokio::net::TcpListener;
 use tokio::time::{Instant, sleep};
 
 use super::*;
-use crate::config::RateLimit;
-use crate::model::Volume;
+use crate::model::Pv;
+use crate::model::config::RateLimit;
 
 type Requests = Arc<Mutex<Vec<String>>>;
 
@@ -58,7 +58,7 @@ fn page(items: &str, next: &str) -> String {
 async fn a_list_takes_json_skips_what_it_cannot_read_and_follows_its_token() {
     let (client, requests) =
         serve(vec![page(r#"{"spec":7},{"metadata":{"name":"a"}}"#, "x+y="), page("{}", "")]).await;
-    let (objects, version) = list(&client, Kind::Volume, &Scope::default()).await.unwrap();
+    let (objects, version) = list(&client, Kind::Pv, &Scope::default()).await.unwrap();
     assert_eq!((objects.len(), version.as_str()), (2, "9"));
     let second = &requests.lock().unwrap()[1];
     assert!(
@@ -76,19 +76,19 @@ async fn a_list_takes_json_skips_what_it_cannot_read_and_follows_its_token() {
 async fn retry_after_is_obeyed_for_a_bounded_time() {
     let (client, _) = serve(vec![busy(429, 3), busy(503, 2), page("", "")]).await;
     let began = Instant::now();
-    list(&client, Kind::Volume, &Scope::default()).await.unwrap();
+    list(&client, Kind::Pv, &Scope::default()).await.unwrap();
     assert_eq!(began.elapsed().as_secs(), 5);
 
     let (client, requests) = serve(vec![busy(429, 12); 9]).await;
-    assert_eq!(client.create_volume(&Volume::default()).await.unwrap_err().fault, Fault::Unavailable);
+    assert_eq!(client.create_pv(&Pv::default()).await.unwrap_err().kind, ErrorKind::Unavailable);
     assert_eq!(requests.lock().unwrap().len(), 3);
 }
 
 #[tokio::test(start_paused = true)]
 async fn neither_a_lease_request_nor_a_write_of_unknown_outcome_is_repeated() {
     let (client, requests) = serve(vec![busy(429, 1), busy(504, 1), page("", "")]).await;
-    assert_eq!(client.get(Kind::Lease, &Key::new("a", "b")).await.unwrap_err().fault, Fault::Unavailable);
-    assert_eq!(client.create_volume(&Volume::default()).await.unwrap_err().fault, Fault::Unavailable);
+    assert_eq!(client.get(Kind::Lease, &Key::new("a", "b")).await.unwrap_err().kind, ErrorKind::Unavailable);
+    assert_eq!(client.create_pv(&Pv::default()).await.unwrap_err().kind, ErrorKind::Unavailable);
     assert_eq!(requests.lock().unwrap().len(), 2);
     let page = prometheus::TextEncoder::new().encode_to_string(&prometheus::gather()).unwrap();
     assert!(page.contains(r#"csi_provisioner_api_requests_total{code="504",verb="create"} 1"#), "{page}");
@@ -103,11 +103,11 @@ async fn every_wait_has_an_end() {
         let (client, _) = serve(replies.into_iter().map(String::from).collect()).await;
         let began = Instant::now();
         let outcome = if is_watch {
-            client.watch(Kind::Volume, &Scope::default(), &mut "1".into(), &mut drop).await
+            client.watch(Kind::Pv, &Scope::default(), &mut "1".into(), &mut drop).await
         } else {
-            list(&client, Kind::Volume, &Scope::default()).await.map(drop)
+            list(&client, Kind::Pv, &Scope::default()).await.map(drop)
         };
-        assert_eq!(outcome.unwrap_err().fault, Fault::Unavailable);
+        assert_eq!(outcome.unwrap_err().kind, ErrorKind::Unavailable);
         assert!(seconds.contains(&began.elapsed().as_secs()), "{:?}", began.elapsed());
     }
 }
@@ -122,10 +122,10 @@ async fn a_watch_takes_no_token_and_follows_bookmarks() {
     let (began, all, mut seen) = (Instant::now(), Scope::default(), Vec::new());
     let (_, mut version) = list(&client, Kind::Claim, &all).await.unwrap();
     client.watch(Kind::Claim, &all, &mut version, &mut |change| seen.push(change)).await.unwrap();
-    assert_eq!((seen, version.as_str()), (vec![Change::Alive; 2], "12"));
+    assert_eq!((seen, version.as_str()), (vec![Change::Alive, Change::Bookmark("12".into())], "12"));
     assert_eq!(
-        client.watch(Kind::Claim, &all, &mut version, &mut drop).await.unwrap_err().fault,
-        Fault::Expired
+        client.watch(Kind::Claim, &all, &mut version, &mut drop).await.unwrap_err().kind,
+        ErrorKind::Expired
     );
     assert_eq!(began.elapsed().as_secs(), 0);
     list(&client, Kind::Claim, &all).await.unwrap();
@@ -137,10 +137,10 @@ async fn a_strangers_reply_is_neither_a_missing_object_nor_an_empty_list_nor_quo
     let secret = r#"{"data":"hunter2"}"#;
     let replies = [(404, "<h1>Not Found</h1>"), (200, "{}"), (200, secret), (502, secret)];
     let (client, _) = serve(replies.map(|(code, body)| reply(code, "", body)).into()).await;
-    assert_eq!(client.get(Kind::Volume, &Key::global("pv")).await.unwrap_err().fault, Fault::NotServed);
-    assert_eq!(list(&client, Kind::Volume, &Scope::default()).await.unwrap_err().fault, Fault::Unavailable);
-    for fault in [Fault::Invalid, Fault::Unavailable] {
+    assert_eq!(client.get(Kind::Pv, &Key::global("pv")).await.unwrap_err().kind, ErrorKind::NotServed);
+    assert_eq!(list(&client, Kind::Pv, &Scope::default()).await.unwrap_err().kind, ErrorKind::Unavailable);
+    for fault in [ErrorKind::Invalid, ErrorKind::Unavailable] {
         let error = client.get(Kind::Secret, &Key::new("a", "b")).await.unwrap_err();
-        assert!(error.fault == fault && !error.message.contains("hunter2"), "{error:?}");
+        assert!(error.kind == fault && !error.message.contains("hunter2"), "{error:?}");
     }
 }

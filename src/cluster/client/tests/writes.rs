@@ -3,8 +3,8 @@
 use k8s_openapi::jiff::Timestamp;
 
 use super::*;
-use crate::cluster::{Event, Right};
-use crate::model::{Lease, Reference, Volume, names};
+use crate::cluster::{Event, Permission};
+use crate::model::{Lease, Pv, Reference, names};
 
 #[test]
 fn an_edit_changes_one_thing_and_keeps_unknown_fields() {
@@ -31,10 +31,10 @@ fn an_edit_changes_one_thing_and_keeps_unknown_fields() {
     assert_eq!((&stored()["spec"], &stored()["metadata"]["labels"]), (&unknown, &json!({"a": "b"})));
 
     let edit = Edit::RemoveAnnotation("l");
-    assert_eq!(fault(client.edit(Kind::Snapshot, &key, version_of(&first), edit)), Fault::Conflict);
+    assert_eq!(fault(client.edit(Kind::Snapshot, &key, version_of(&first), edit)), ErrorKind::Conflict);
     assert_eq!(
         fault(client.edit(Kind::Snapshot, &Key::new(&world.name, "absent"), "1", edit)),
-        Fault::NotFound
+        ErrorKind::NotFound
     );
 }
 
@@ -43,30 +43,39 @@ fn writes_to_a_volume_never_reach_a_namesake() {
     let world = world();
     let (client, name) = (client(&world), world.name.as_str());
     let spec = json!({"capacity": {"storage": "1"}, "accessModes": ["ReadWriteOnce"], "csi": {"driver": "d", "volumeHandle": "h"}});
-    let volume: Volume = serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec})).unwrap();
-    block_on(client.create_volume(&volume)).unwrap();
-    assert_eq!(fault(client.create_volume(&volume)), Fault::AlreadyExists);
-    let stored = || get::<Volume>(&client, &Key::global(name)).unwrap().metadata;
+    let volume: Pv = serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec})).unwrap();
+    block_on(client.create_pv(&volume)).unwrap();
+    assert_eq!(fault(client.create_pv(&volume)), ErrorKind::AlreadyExists);
+    let stored = || get::<Pv>(&client, &Key::global(name)).unwrap().metadata;
     let first = stored();
     let (uid, version) = (first.uid.as_str(), Some(first.resource_version.as_str()));
 
-    assert_eq!(fault(client.set_volume_finalizer(name, "other", None, true)), Fault::Conflict);
-    assert_eq!(fault(client.delete_volume(name, "other")), Fault::Conflict);
-    block_on(client.set_volume_finalizer(name, uid, version, true)).unwrap();
+    assert_eq!(
+        fault(client.patch_pv(name, "other", None, &crate::model::PvPatch::finalizer(true))),
+        ErrorKind::Conflict
+    );
+    assert_eq!(fault(client.delete_pv(name, "other")), ErrorKind::Conflict);
+    block_on(client.patch_pv(name, uid, version, &crate::model::PvPatch::finalizer(true))).unwrap();
     assert!(
         stored().has_finalizer(names::VOLUME_FINALIZER)
             && stored().has_finalizer("kubernetes.io/pv-protection")
     );
-    assert_eq!(fault(client.set_volume_finalizer(name, uid, version, false)), Fault::Conflict);
-    block_on(client.set_volume_finalizer(name, uid, None, false)).unwrap();
+    assert_eq!(
+        fault(client.patch_pv(name, uid, version, &crate::model::PvPatch::finalizer(false))),
+        ErrorKind::Conflict
+    );
+    block_on(client.patch_pv(name, uid, None, &crate::model::PvPatch::finalizer(false))).unwrap();
     assert_eq!(stored().finalizers, first.finalizers);
 
     world.api().patch(kind::PV, "", name, json!({"metadata": {"finalizers": null}}));
-    block_on(client.set_volume_finalizer(name, uid, None, false)).unwrap();
+    block_on(client.patch_pv(name, uid, None, &crate::model::PvPatch::finalizer(false))).unwrap();
     assert!(stored().finalizers.is_empty());
-    block_on(client.delete_volume(name, uid)).unwrap();
-    assert_eq!(fault(client.delete_volume(name, uid)), Fault::NotFound);
-    assert_eq!(fault(client.set_volume_finalizer(name, uid, None, false)), Fault::NotFound);
+    block_on(client.delete_pv(name, uid)).unwrap();
+    assert_eq!(fault(client.delete_pv(name, uid)), ErrorKind::NotFound);
+    assert_eq!(
+        fault(client.patch_pv(name, uid, None, &crate::model::PvPatch::finalizer(false))),
+        ErrorKind::NotFound
+    );
 }
 
 #[test]
@@ -76,13 +85,13 @@ fn an_update_does_not_bring_back_a_deleted_lease() {
     let new: Lease =
         serde_json::from_value(json!({"metadata": {"namespace": world.name, "name": "page"}})).unwrap();
     let mut first = block_on(client.put_lease(&new)).unwrap();
-    assert_eq!(fault(client.put_lease(&new)), Fault::AlreadyExists);
+    assert_eq!(fault(client.put_lease(&new)), ErrorKind::AlreadyExists);
     first.metadata.annotations = Some([("a".into(), "b".into())].into());
     let second = block_on(client.put_lease(&first)).unwrap();
     assert_eq!(get::<Lease>(&client, &Key::new(&world.name, "page")).as_ref(), Some(&second));
-    assert_eq!(fault(client.put_lease(&first)), Fault::Conflict);
+    assert_eq!(fault(client.put_lease(&first)), ErrorKind::Conflict);
     world.api().delete(kind::LEASE, &world.name, "page");
-    assert_eq!(fault(client.put_lease(&second)), Fault::Conflict);
+    assert_eq!(fault(client.put_lease(&second)), ErrorKind::Conflict);
 }
 
 #[test]
@@ -116,7 +125,7 @@ fn an_event_is_created_and_then_counted() {
         json!(["Warning", "Tested", "twice", 2, "tester", "2030-01-01T00:00:00Z", "2030-01-01T00:01:00Z"]);
     assert_eq!(json!(fields.map(|field| &stored[field])), expected);
     event.key.name = "expired".into();
-    assert_eq!(fault(client.put_event(&event)), Fault::NotFound);
+    assert_eq!(fault(client.put_event(&event)), ErrorKind::NotFound);
 }
 
 #[test]
@@ -124,8 +133,11 @@ fn rights_are_those_of_the_account() {
     let world = world();
     let client = client(&world);
     let may = |right| block_on(client.may(&right)).unwrap();
-    assert!(may(Right::new("patch", Kind::Volume)));
-    assert!(!may(Right::new("update", Kind::Volume)));
-    assert!(may(Right { namespace: Some(world.name.clone()), ..Right::new("update", Kind::Lease) }));
-    assert!(!may(Right::new("update", Kind::Lease)));
+    assert!(may(Permission::new("patch", Kind::Pv)));
+    assert!(!may(Permission::new("update", Kind::Pv)));
+    assert!(may(Permission {
+        namespace: Some(world.name.clone()),
+        ..Permission::new("update", Kind::Lease)
+    }));
+    assert!(!may(Permission::new("update", Kind::Lease)));
 }

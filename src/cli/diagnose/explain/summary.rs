@@ -1,0 +1,50 @@
+//! One report for many claims.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use crate::cli::diagnose::options::Common;
+use crate::cli::diagnose::report::{Finding, Report, Verdict};
+use crate::cli::diagnose::words::{count, some_of};
+use crate::model::Claim;
+
+/// Claims of one class with one reason share a paragraph. The fix is the one that frees most of them.
+pub fn of(reports: &[(&Claim, Report)], common: &Common) -> Report {
+    let mut causes: BTreeMap<(&str, &str), (&Report, Vec<String>)> = BTreeMap::new();
+    for (claim, report) in reports {
+        let (_, claims) = causes.entry((report.reason, claim.class_name())).or_insert((report, Vec::new()));
+        claims.push(claim.metadata.key().to_string());
+    }
+    let order = [Verdict::ErrorKind, Verdict::Unknown, Verdict::Fine];
+    let mut causes: Vec<_> = causes.into_values().collect();
+    causes.sort_by_key(|(report, claims)| {
+        (order.iter().position(|each| *each == report.verdict), usize::MAX - claims.len())
+    });
+    let [blocked, unclear, fine] =
+        order.map(|verdict| reports.iter().filter(|(_, report)| report.verdict == verdict).count());
+    let message = format!(
+        "{}: {blocked} blocked, {unclear} unclear, {fine} fine",
+        count(reports.len(), "pending claim")
+    );
+    let verdict = match (blocked, unclear) {
+        (1.., _) => Finding::fail("claims", "ClaimsBlocked", message),
+        (_, 1..) => Finding::unknown("claims", "ClaimsUnclear", message),
+        _ => Finding::ok("claims", "NoneBlocked", message),
+    };
+    let paragraph = |(report, claims): &(&Report, Vec<String>)| {
+        let lead = if claims.len() > 1 { "The first: " } else { "" };
+        [format!("  {}: {}", report.reason, some_of(claims)), format!("      {lead}{}", report.message)]
+    };
+    let item = |(claim, report): &(&Claim, Report)| -> Value {
+        let mut item = json!(common.aimed(report));
+        item["claim"] = json!(claim.metadata.key());
+        item
+    };
+    Report {
+        items: Some(reports.iter().map(item).collect()),
+        listing: causes.iter().flat_map(paragraph).collect(),
+        fix: causes.first().and_then(|(report, _)| report.fix.clone()),
+        ..verdict.into()
+    }
+}

@@ -1,0 +1,138 @@
+//! The claims that await a volume from us, and the pending claims of any driver that read a data source.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use tokio::time::Instant;
+
+use super::table::Table;
+use crate::model::Reason;
+use crate::model::{Claim, names};
+use crate::plan::ownership::Ownership;
+use crate::plan::source::{self, Source};
+
+pub struct CachedClaim {
+    pub claim: Rc<Claim>,
+    /// `None` if the claim is not ours to serve.
+    pub waiting: Option<Reason>,
+    pub since: Instant,
+    /// An attempt has found its source sound, and protected it.
+    pub has_started: bool,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct ClaimChange {
+    /// Something that decides our work has changed. Other edits must not defeat the backoff.
+    pub needs_attempt: bool,
+    pub annotations_changed: bool,
+    /// The claim no longer reads this source. True if it was ours to serve.
+    pub released: Option<(Source, bool)>,
+}
+
+#[derive(Default)]
+pub struct Claims {
+    rows: Table<CachedClaim>,
+    readers: BTreeMap<Source, BTreeSet<Rc<str>>>,
+}
+
+fn source_in_use(claim: &Claim) -> Option<Source> {
+    claim.is_pending().then(|| source::used_by(claim)).flatten()
+}
+
+/// Without what no attempt reads, and without room to grow.
+fn slimmed(mut claim: Claim) -> Rc<Claim> {
+    claim.metadata.labels.clear();
+    claim.metadata.finalizers = Vec::new();
+    claim.metadata.annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
+    claim.spec.access_modes.shrink_to_fit();
+    claim.spec.resources.requests.shrink_to_fit();
+    Rc::new(claim)
+}
+
+fn decides_alike(old: &Claim, new: &Claim) -> bool {
+    let marks = [names::SELECTED_NODE, names::ALPHA_SELECTED_NODE, names::BETA_STORAGE_CLASS];
+    old.spec == new.spec
+        && marks.iter().all(|key| old.metadata.annotation(key) == new.metadata.annotation(key))
+}
+
+impl Claims {
+    pub fn begin_list(&mut self) {
+        self.rows.begin_list();
+    }
+
+    pub fn vanished(&self) -> Vec<Rc<str>> {
+        self.rows.vanished()
+    }
+
+    /// `None` if the claim is gone.
+    pub fn set(
+        &mut self,
+        uid: &str,
+        claim: Option<Claim>,
+        ownership: &Ownership,
+        now: Instant,
+    ) -> ClaimChange {
+        let is_wanted = claim.as_ref().is_some_and(|claim| ownership.wants(claim));
+        let source = claim.as_ref().and_then(source_in_use);
+        let new = claim.filter(|_| is_wanted || source.is_some()).map(slimmed);
+        let before = self.rows.get(uid).and_then(|old| old.waiting.zip(Some(old.since)));
+        let has_started = self.rows.get(uid).is_some_and(|old| old.has_started);
+        let (waiting, since) = before.unwrap_or((Reason::Queued, now));
+        let old = self.rows.set(
+            uid,
+            new.clone().map(|claim| CachedClaim {
+                claim,
+                waiting: is_wanted.then_some(waiting),
+                since,
+                has_started,
+            }),
+        );
+
+        let mut change =
+            ClaimChange { needs_attempt: is_wanted != before.is_some(), ..ClaimChange::default() };
+        if let (Some(old), Some(new), true) = (&old, &new, is_wanted) {
+            change.needs_attempt |= !decides_alike(&old.claim, new);
+            change.annotations_changed = old.claim.metadata.annotations != new.metadata.annotations;
+        }
+        match (old.and_then(|old| source_in_use(&old.claim).zip(Some(old.claim))), source) {
+            (_, Some(source)) => _ = self.readers.entry(source).or_default().insert(uid.into()),
+            (Some((source, claim)), None) => {
+                if self
+                    .readers
+                    .get_mut(&source)
+                    .is_some_and(|readers| readers.remove(uid) && readers.is_empty())
+                {
+                    self.readers.remove(&source);
+                }
+                change.released =
+                    Some((source, claim.provisioner().is_some_and(|name| ownership.answers_to(name))));
+            }
+            (None, None) => {}
+        }
+        change
+    }
+
+    pub fn wanted(&self, uid: &str) -> Option<&CachedClaim> {
+        self.rows.get(uid).filter(|row| row.waiting.is_some())
+    }
+
+    pub fn set_waiting(&mut self, uid: &str, waiting: Reason) {
+        if let Some(old) = self.rows.get_mut(uid).and_then(|row| row.waiting.as_mut()) {
+            *old = waiting;
+        }
+    }
+
+    pub fn note_started(&mut self, uid: &str) {
+        if let Some(row) = self.rows.get_mut(uid) {
+            row.has_started = true;
+        }
+    }
+
+    pub fn readers(&self, source: &Source) -> impl Iterator<Item = &CachedClaim> {
+        self.readers.get(source).into_iter().flatten().filter_map(|uid| self.rows.get(uid))
+    }
+
+    pub fn rows(&self) -> impl Iterator<Item = &CachedClaim> {
+        self.rows.iter().map(|(_, row)| row)
+    }
+}

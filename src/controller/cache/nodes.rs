@@ -1,0 +1,131 @@
+//! The driver's registration on each node, and those of the nodes' labels that some registration names.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use super::table::Table;
+use crate::model::Map;
+use crate::plan::topology::{self, Segment, Segments};
+
+type Keys = Rc<[String]>;
+
+#[derive(Default)]
+pub struct Nodes {
+    labels: Table<Segment>,
+    /// For each CSINode: the driver's keys, sorted, or `None` if the driver is not listed.
+    registrations: Table<Option<Keys>>,
+    /// How many nodes have each set of keys.
+    key_sets: BTreeMap<Keys, usize>,
+    kept_labels: BTreeSet<String>,
+    /// Shared by all requests until a node changes.
+    clusters: RefCell<BTreeMap<Vec<String>, Segments>>,
+}
+
+impl Nodes {
+    pub fn begin_node_list(&mut self) {
+        self.labels.begin_list();
+    }
+
+    pub fn vanished_nodes(&self) -> Vec<Rc<str>> {
+        self.labels.vanished()
+    }
+
+    pub fn begin_registration_list(&mut self) {
+        self.registrations.begin_list();
+    }
+
+    pub fn vanished_registrations(&self) -> Vec<Rc<str>> {
+        self.registrations.vanished()
+    }
+
+    /// `None` if the Node is gone. Says whether anything that we keep has changed.
+    pub fn set_node(&mut self, name: &str, labels: Option<Map>) -> bool {
+        let kept =
+            |labels: Map| labels.into_iter().filter(|(key, _)| self.kept_labels.contains(key)).collect();
+        let new: Option<Segment> = labels.map(kept);
+        let changed = self.labels.get(name) != new.as_ref();
+        self.labels.set(name, new);
+        if changed {
+            self.clusters.get_mut().clear();
+        }
+        changed
+    }
+
+    /// `None` if the CSINode is gone. Says whether anything has changed.
+    pub fn set_registration(&mut self, name: &str, keys: Option<Option<&[String]>>) -> bool {
+        let new = keys.map(|keys| keys.map(|keys| self.count_in(keys)));
+        let old = self.registrations.set(name, new.clone());
+        if let Some(Some(keys)) = &old
+            && let Some(count) = self.key_sets.get_mut(keys)
+        {
+            *count -= 1;
+            self.key_sets.retain(|_, count| *count > 0);
+        }
+        old != new
+    }
+
+    fn count_in(&mut self, keys: &[String]) -> Keys {
+        let sorted: Keys = BTreeSet::from_iter(keys).into_iter().cloned().collect();
+        let entry = self.key_sets.entry(sorted);
+        let shared = entry.key().clone();
+        *entry.or_default() += 1;
+        shared
+    }
+
+    /// Starts keeping the labels of any newly registered key. If there is one, the Nodes must be listed again.
+    pub fn keep_new_keys(&mut self) -> bool {
+        let keys = self.key_sets.keys().flat_map(|keys| keys.iter());
+        let new: Vec<String> = keys.filter(|key| !self.kept_labels.contains(*key)).cloned().collect();
+        let any = !new.is_empty();
+        self.kept_labels.extend(new);
+        any
+    }
+
+    /// Both the Node and its CSINode are there.
+    pub fn is_complete(&self, name: &str) -> bool {
+        self.labels.get(name).is_some() && self.registrations.get(name).is_some()
+    }
+
+    /// One segment for each distinct way in which the driver is registered and the node labelled.
+    pub fn segments(&self) -> BTreeSet<Segment> {
+        let segment = |(name, keys): (&str, &Option<Keys>)| project(self.labels.get(name)?, keys.as_ref()?);
+        self.registrations.iter().filter_map(segment).collect()
+    }
+}
+
+fn project(labels: &Segment, keys: &[String]) -> Option<Segment> {
+    keys.iter().map(|key| labels.iter().find(|(label, _)| label == key).cloned()).collect()
+}
+
+impl topology::Nodes for Nodes {
+    fn keys(&self, node: &str) -> Option<&[String]> {
+        self.registrations.get(node)?.as_deref()
+    }
+
+    fn term(&self, node: &str, keys: &[String]) -> Option<Segment> {
+        project(self.labels.get(node)?, keys)
+    }
+
+    /// The commonest set, so that the answer is the same on every replica and changes once in a driver's upgrade.
+    fn usual_keys(&self) -> Option<&[String]> {
+        self.key_sets
+            .iter()
+            .filter(|(keys, _)| !keys.is_empty())
+            .max_by_key(|(_, count)| **count)
+            .map(|(keys, _)| &**keys)
+    }
+
+    fn cluster(&self, keys: &[String]) -> Segments {
+        let gather = || {
+            let distinct: BTreeSet<Segment> =
+                self.labels.iter().filter_map(|(_, labels)| project(labels, keys)).collect();
+            topology::sorted(distinct.into_iter().collect())
+        };
+        self.clusters.borrow_mut().entry(keys.to_vec()).or_insert_with(gather).clone()
+    }
+
+    fn registered(&self) -> (usize, usize) {
+        (self.key_sets.values().sum(), self.labels.iter().len())
+    }
+}

@@ -1,0 +1,95 @@
+//! The PVs that need something done, and a few bytes for each of the rest.
+
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+use super::table::Table;
+use crate::model::{Pv, names};
+use crate::plan::disk::VolumeHandle;
+use crate::plan::ownership::{Action, Ownership};
+use crate::runtime::digest;
+
+#[derive(Default)]
+pub struct Volumes {
+    names: BTreeSet<u64>,
+    /// Digests of a disk and of the name of a PV that stands for it. A match is only a reason to look closer.
+    disks: BTreeSet<(u32, u32)>,
+    actions: Table<Task>,
+    was_listed: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct Task {
+    action: Action,
+    /// A digest of what the chore depends on, so that correcting the PV has it tried again.
+    inputs: u64,
+}
+
+fn disk_entry(volume: &Pv, driver: &str) -> Option<(u32, u32)> {
+    VolumeHandle::of_volume(driver, volume)
+        .map(|disk| (digest(&disk.name) as u32, digest(&volume.metadata.name) as u32))
+}
+
+impl Volumes {
+    /// Says whether there has been a list before.
+    pub fn begin_list(&mut self) -> bool {
+        self.names.clear();
+        self.disks.clear();
+        self.actions.begin_list();
+        std::mem::replace(&mut self.was_listed, true)
+    }
+
+    /// Returns the PVs that have a chore, or had one until now.
+    pub fn end_list(&mut self) -> Vec<Rc<str>> {
+        let names = self.with_actions();
+        for name in self.actions.vanished() {
+            self.actions.set(&name, None);
+        }
+        names
+    }
+
+    /// Says whether the PV's chore has changed.
+    pub fn put(&mut self, volume: &Pv, ownership: &Ownership, may_patch: bool) -> bool {
+        self.note_name(&volume.metadata.name);
+        self.disks.extend(disk_entry(volume, &ownership.driver));
+        let action = ownership.action(volume).filter(|action| may_patch || *action != Action::AddFinalizer);
+        let meta = &volume.metadata;
+        let secret =
+            [names::DELETION_SECRET_NAME, names::DELETION_SECRET_NAMESPACE].map(|key| meta.annotation(key));
+        let zones = Vec::from_iter(meta.labels.iter().filter(|(key, _)| key.ends_with("kubernetes.io/zone")));
+        let task = action
+            .map(|action| Task { action, inputs: digest((&meta.uid, secret, zones, volume.class_name())) });
+        self.actions.set(&volume.metadata.name, task) != task
+    }
+
+    /// Says whether the PV had a chore.
+    pub fn remove(&mut self, volume: &Pv, driver: &str) -> bool {
+        self.names.remove(&digest(&volume.metadata.name));
+        if let Some(entry) = disk_entry(volume, driver) {
+            self.disks.remove(&entry);
+        }
+        self.actions.set(&volume.metadata.name, None).is_some()
+    }
+
+    /// For our own writes, which the watch has yet to show.
+    pub fn note_name(&mut self, name: &str) {
+        self.names.insert(digest(name));
+    }
+
+    pub fn has_name(&self, name: &str) -> bool {
+        self.names.contains(&digest(name))
+    }
+
+    pub fn may_share_its_disk(&self, volume: &Pv, driver: &str) -> bool {
+        disk_entry(volume, driver)
+            .is_some_and(|own| self.disks.range((own.0, 0)..=(own.0, u32::MAX)).any(|entry| *entry != own))
+    }
+
+    pub fn action(&self, name: &str) -> Option<Action> {
+        self.actions.get(name).map(|task| task.action)
+    }
+
+    pub fn with_actions(&self) -> Vec<Rc<str>> {
+        self.actions.iter().map(|(name, _)| name.into()).collect()
+    }
+}

@@ -1,0 +1,91 @@
+//! The pairs that should have an object, derived from the cluster as it is now. Pure.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use crate::model::csi;
+use crate::model::{Class, StorageCapacity};
+use crate::plan::topology::{Segment, term_of};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Pair {
+    pub class: Rc<str>,
+    /// `None` for an object whose selector is not a plain segment. No such pair is wanted.
+    pub segment: Option<Rc<Segment>>,
+}
+
+impl Pair {
+    /// The API server drops an empty `matchLabels`, so its absence is the empty segment.
+    pub fn of(object: &StorageCapacity) -> Self {
+        let plain = object
+            .node_topology
+            .as_ref()
+            .filter(|selector| selector.match_expressions.iter().all(Vec::is_empty));
+        let segment = plain.map(|selector| selector.match_labels.as_ref().map(term_of).unwrap_or_default());
+        Self { class: object.storage_class_name.as_str().into(), segment: segment.map(Rc::new) }
+    }
+}
+
+pub struct Wanted {
+    classes: BTreeMap<Rc<str>, Rc<Class>>,
+    segments: BTreeSet<Rc<Segment>>,
+}
+
+impl Wanted {
+    pub fn new<'a>(
+        classes: impl Iterator<Item = &'a Rc<Class>>,
+        segments: BTreeSet<Segment>,
+        driver: &str,
+        covers_immediate: bool,
+    ) -> Self {
+        let covered = classes
+            .filter(|class| class.provisioner == driver && (covers_immediate || !class.is_immediate()));
+        Self {
+            classes: covered.map(|class| (class.metadata.name.as_str().into(), class.clone())).collect(),
+            segments: segments.into_iter().map(Rc::new).collect(),
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.classes.len() * self.segments.len()
+    }
+
+    pub fn has(&self, pair: &Pair) -> bool {
+        self.classes.contains_key(&pair.class)
+            && pair.segment.as_ref().is_some_and(|segment| self.segments.contains(segment))
+    }
+
+    /// What to ask the driver. `None` if the pair is not wanted.
+    pub fn question(&self, pair: &Pair) -> Option<csi::GetCapacityRequest> {
+        let segment = self.segments.get(pair.segment.as_ref()?)?;
+        Some(csi::GetCapacityRequest {
+            volume_capabilities: Vec::new(),
+            parameters: self.classes.get(&pair.class)?.parameters.clone(),
+            accessible_topology: Some(csi::Topology { segments: segment.iter().cloned().collect() }),
+        })
+    }
+
+    pub fn classes(&self) -> impl Iterator<Item = &Rc<str>> {
+        self.classes.keys()
+    }
+
+    /// The classes that are new since `before`, or have been replaced.
+    pub fn classes_since<'a>(&'a self, before: Option<&'a Self>) -> impl Iterator<Item = &'a Rc<str>> {
+        self.classes()
+            .filter(move |name| before.and_then(|old| old.classes.get(*name)) != self.classes.get(*name))
+    }
+
+    pub fn pairs(&self) -> impl Iterator<Item = Pair> {
+        self.classes().flat_map(|class| self.pairs_of(class))
+    }
+
+    pub fn pairs_of(&self, class: &Rc<str>) -> impl Iterator<Item = Pair> {
+        self.segments.iter().map(|segment| Pair { class: class.clone(), segment: Some(segment.clone()) })
+    }
+
+    pub fn pairs_in(&self, segment: &Segment) -> impl Iterator<Item = Pair> {
+        let known = self.segments.get(segment);
+        self.classes()
+            .filter_map(move |class| Some(Pair { class: class.clone(), segment: Some(known?.clone()) }))
+    }
+}

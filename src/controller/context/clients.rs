@@ -1,0 +1,97 @@
+//! What outlives a spell of work: it lasts for as long as the driver's capabilities stay the same.
+
+use std::rc::Rc;
+
+use tracing::warn;
+
+use crate::cluster::Api;
+use crate::cluster::events::Recorder;
+use crate::cluster::lease_names::LeaseScope;
+use crate::cluster::needs;
+use crate::cluster::permissions::Permissions;
+use crate::driver::Driver;
+use crate::model::Capabilities;
+use crate::model::config::Config;
+use crate::plan::intent::{Intent, claim_reference};
+use crate::plan::ownership::Ownership;
+use crate::runtime::Clock;
+use crate::runtime::health::Health;
+use crate::runtime::metrics::METRICS;
+
+pub struct Clients {
+    pub config: Rc<Config>,
+    pub api: Api,
+    pub driver: Rc<Driver>,
+    pub health: Rc<Health>,
+    pub clock: Clock,
+    pub capabilities: Capabilities,
+    pub ownership: Ownership,
+    pub permissions: Permissions,
+    pub events: Recorder,
+    /// For each new PV's `csiProvisionerIdentity` attribute.
+    pub identity: String,
+}
+
+impl Clients {
+    pub fn new(
+        config: Rc<Config>,
+        api: Api,
+        driver: Rc<Driver>,
+        health: Rc<Health>,
+        clock: Clock,
+        capabilities: Capabilities,
+        hostname: &str,
+    ) -> Self {
+        let node = config.node_name().map(|node| format!("-{node}")).unwrap_or_default();
+        let process = uuid::Builder::from_random_bytes(fastrand::u128(..).to_le_bytes()).into_uuid();
+        Self {
+            identity: format!(
+                "{}-{}-{}{node}",
+                clock().as_millisecond(),
+                fastrand::u32(..10_000),
+                capabilities.name
+            ),
+            events: Recorder::new(format!("{}_{hostname}_{process}", capabilities.name), clock),
+            permissions: Permissions::new(needs::needs(&config, &capabilities)),
+            ownership: Ownership::new(
+                &capabilities.name,
+                config.node_name(),
+                capabilities.local_segment.as_ref(),
+            ),
+            config,
+            api,
+            driver,
+            health,
+            clock,
+            capabilities,
+        }
+    }
+
+    pub fn owner(&self) -> LeaseScope {
+        needs::owner(&self.config, &self.capabilities)
+    }
+
+    pub fn uses_topology(&self) -> bool {
+        self.capabilities.uses_topology(&self.config)
+    }
+
+    /// Requests take their topology from the Nodes and CSINodes. In node deployment the driver itself supplies it.
+    pub fn places_by_nodes(&self) -> bool {
+        self.uses_topology() && self.config.node.is_none()
+    }
+
+    /// The last word on a volume that may exist, and that nothing will track from now on.
+    pub fn warn_of_orphan(&self, intent: &Intent, cause: &str) {
+        warn!(volume = intent.volume, claim = %intent.claim, cause, "A volume may be orphaned");
+        METRICS.maybe_orphaned.inc();
+        let message = format!(
+            "volume {} may be orphaned: {cause}; look for it in the storage system, and delete it if no PV has it",
+            intent.volume
+        );
+        self.events.warning(
+            claim_reference(&intent.claim, &intent.claim_uid, ""),
+            "VolumeMayBeOrphaned",
+            message,
+        );
+    }
+}

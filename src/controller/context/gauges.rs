@@ -1,0 +1,67 @@
+//! The gauges that describe the work in hand. They are computed for each scrape, and at no other time.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::Context;
+use super::stats::Stats;
+use crate::journal::page::{IntentStatus, Record};
+use crate::model::Reason;
+use crate::runtime::metrics::{METRICS, QueueMetrics, clear_work_gauges};
+
+impl Context {
+    pub fn measure(&self) {
+        self.claims.measure();
+        self.volumes.measure();
+        self.sources.measure();
+        let cache = self.cache.borrow();
+        set_waiting(cache.claims.rows().filter_map(|row| Some((row.waiting?, row.since.elapsed()))));
+        set_intents(&self.journal.open_records(), (self.clients.clock)().as_second());
+        set_stats(&self.stats.borrow());
+        for (feed, silence) in
+            self.watchers.all().into_iter().filter_map(|feed| Some((feed, feed.silence()?)))
+        {
+            METRICS.watch_age.with_label_values(&[feed.kind.resource().plural]).set(silence.as_secs_f64());
+        }
+    }
+}
+
+/// For a replica that does no work: every series is there, and is 0.
+pub fn clear_gauges() {
+    set_waiting(std::iter::empty());
+    set_intents(&[], 0);
+    set_stats(&Stats::default());
+    clear_work_gauges();
+}
+
+fn set_waiting(claims: impl Iterator<Item = (Reason, Duration)>) {
+    let mut groups: BTreeMap<Option<&str>, (u32, Duration)> = BTreeMap::new();
+    for (waiting, age) in claims {
+        let (count, oldest) = groups.entry(waiting.label()).or_default();
+        (*count, *oldest) = (*count + 1, age.max(*oldest));
+    }
+    for label in Reason::CLAIM_LABELS {
+        let (count, oldest) = groups.get(&Some(label)).copied().unwrap_or_default();
+        METRICS.waiting_claims.with_label_values(&[label]).set(count.into());
+        METRICS.oldest_waiting_claim.with_label_values(&[label]).set(oldest.as_secs_f64());
+    }
+}
+
+fn set_intents(records: &[Record], now: i64) {
+    for state in IntentStatus::STATES {
+        let count = records.iter().filter(|record| record.status.state() == state).count();
+        METRICS.intents.with_label_values(&[state]).set(count as f64);
+    }
+    let ages = records.iter().map(|record| now.saturating_sub(record.opened));
+    METRICS.oldest_intent.set(ages.fold(0, i64::max) as f64);
+}
+
+fn set_stats(stats: &Stats) {
+    for label in Reason::PV_LABELS {
+        let count = stats.blocked.values().filter(|each| each.label() == Some(label)).count();
+        METRICS.blocked_deletions.with_label_values(&[label]).set(count as f64);
+    }
+    METRICS.unsaved_volumes.set(stats.unsaved.len() as f64);
+    // The Go sidecar has a queue for these, which dashboards watch.
+    QueueMetrics::new("unsavedpvs").depth.set(stats.unsaved.len() as f64);
+}

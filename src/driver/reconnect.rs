@@ -1,0 +1,180 @@
+//! Keeps a session with the driver, through late starts, restarts and hangs.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{info, warn};
+
+use super::connection::{Connection, Endpoint};
+use crate::model::Capabilities;
+use crate::model::config::RetryDelays;
+use crate::runtime::health::{Condition, Health};
+use crate::runtime::metrics::METRICS;
+use crate::runtime::{Clock, Signal, backoff};
+
+const DELAYS: RetryDelays = RetryDelays { first: Duration::from_millis(50), longest: Duration::from_secs(1) };
+const NOT_YET: &str = "the first handshake has not ended";
+
+pub struct Driver {
+    session: RefCell<Result<Rc<dyn Connection>, String>>,
+    /// From the last handshake, also while there is no session.
+    capabilities: RefCell<Option<Capabilities>>,
+    pub changed: Signal,
+}
+
+impl Default for Driver {
+    fn default() -> Self {
+        Self {
+            session: RefCell::new(Err(NOT_YET.into())),
+            capabilities: RefCell::default(),
+            changed: Signal::default(),
+        }
+    }
+}
+
+impl Driver {
+    /// The error says why there is none.
+    pub fn connection(&self) -> Result<Rc<dyn Connection>, String> {
+        self.session.borrow().clone()
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.session.borrow().is_ok()
+    }
+
+    pub async fn capabilities(&self) -> Capabilities {
+        self.changed.until_some(|| self.capabilities.borrow().clone()).await
+    }
+
+    pub async fn until_capabilities_are_not(&self, known: &Capabilities) {
+        self.changed.until(|| self.capabilities.borrow().as_ref() != Some(known)).await;
+    }
+
+    pub async fn until_down_for(&self, span: Duration) {
+        loop {
+            self.changed.until(|| !self.is_up()).await;
+            if timeout(span, self.changed.until(|| self.is_up())).await.is_err() {
+                return;
+            }
+        }
+    }
+
+    /// Returns only if another driver answers at the socket, and says so.
+    pub async fn maintain(&self, endpoint: &dyn Endpoint, health: &Health, clock: Clock) -> String {
+        health.set("driver", Some(Condition::NotReady(NOT_YET.into())));
+        let (mut failures, mut since) = (0, clock());
+        loop {
+            let cause = match endpoint.connect().await {
+                Err(cause) => cause,
+                Ok(session) => {
+                    if let Err(change) = self.adopt(&session) {
+                        return change;
+                    }
+                    health.set("driver", None);
+                    let began = Instant::now();
+                    let cause = session.lost().await;
+                    since = clock();
+                    // A driver that hangs up after each handshake is backed off from, too.
+                    if began.elapsed() >= DELAYS.longest {
+                        failures = 0;
+                    }
+                    cause
+                }
+            };
+            if self.session.replace(Err(cause.clone())).err().as_ref() != Some(&cause) {
+                warn!(cause, "The driver is unavailable; trying again until it answers");
+                health.set(
+                    "driver",
+                    Some(Condition::NotReady(format!("{cause} (unavailable since {since:.0})"))),
+                );
+                METRICS.driver_connected.set(0.0);
+                self.changed.raise();
+            }
+            sleep(backoff(DELAYS, failures)).await;
+            failures = failures.saturating_add(1);
+        }
+    }
+
+    fn adopt(&self, session: &Rc<dyn Connection>) -> Result<(), String> {
+        let capabilities = session.capabilities();
+        if let Some(before) =
+            self.capabilities.borrow().as_ref().filter(|before| before.name != capabilities.name)
+        {
+            return Err(format!(
+                "the driver's name has changed from {:?} to {:?}",
+                before.name, capabilities.name
+            ));
+        }
+        info!(driver = capabilities.name, "Connected to the CSI driver");
+        self.capabilities.replace(Some(capabilities.clone()));
+        *self.session.borrow_mut() = Ok(session.clone());
+        METRICS.driver_connected.set(1.0);
+        self.changed.raise();
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use async_trait::async_trait;
+    use k8s_openapi::jiff::Timestamp;
+
+    use super::*;
+    use crate::model::CallError;
+    use crate::model::Secret;
+    use crate::model::csi;
+
+    /// Passes every handshake, and hangs up at once.
+    #[derive(Clone, Default)]
+    struct Flapping {
+        capabilities: Capabilities,
+        handshakes: Rc<Cell<u32>>,
+    }
+
+    #[async_trait(?Send)]
+    impl Endpoint for Flapping {
+        async fn connect(&self) -> Result<Rc<dyn Connection>, String> {
+            self.handshakes.set(self.handshakes.get() + 1);
+            Ok(Rc::new(self.clone()))
+        }
+    }
+
+    #[async_trait(?Send)]
+    impl Connection for Flapping {
+        fn capabilities(&self) -> &Capabilities {
+            &self.capabilities
+        }
+
+        async fn create_volume(
+            &self,
+            _: csi::CreateVolumeRequest,
+            _: &Secret,
+            _: bool,
+        ) -> Result<Option<csi::Volume>, CallError> {
+            unreachable!()
+        }
+
+        async fn delete_volume(&self, _: &str, _: &Secret, _: bool) -> Result<(), CallError> {
+            unreachable!()
+        }
+
+        async fn capacity(&self, _: csi::GetCapacityRequest) -> Result<csi::GetCapacityResponse, CallError> {
+            unreachable!()
+        }
+
+        async fn lost(&self) -> String {
+            "the connection has closed".into()
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_driver_that_hangs_up_after_each_handshake_is_not_redialled_in_a_rush() {
+        let (driver, link, health) = (Flapping::default(), Driver::default(), Health::default());
+        timeout(Duration::from_secs(60), link.maintain(&driver, &health, Timestamp::now)).await.unwrap_err();
+        assert!((30..150).contains(&driver.handshakes.get()), "{:?}", driver.handshakes);
+    }
+}

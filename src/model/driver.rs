@@ -1,0 +1,61 @@
+//! What a driver says of itself, and how a call to it fails.
+
+use std::fmt;
+
+use tonic::Code;
+
+use super::Map;
+use super::config::Config;
+
+/// What the handshake learned.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Capabilities {
+    pub name: String,
+    /// CONTROLLER_SERVICE and CREATE_DELETE_VOLUME.
+    pub provisions: bool,
+    pub topology: bool,
+    pub attaches: bool,
+    pub snapshots: bool,
+    pub clones: bool,
+    pub modifies: bool,
+    pub single_node_multi_writer: bool,
+    /// From NodeGetInfo, in node deployment, if the reply has a topology.
+    pub local_segment: Option<Map>,
+}
+
+impl Capabilities {
+    pub fn uses_topology(&self, config: &Config) -> bool {
+        self.topology && config.gates.topology
+    }
+
+    pub fn check_provisions(&self) -> Result<(), String> {
+        let lack = "CSI driver does not support dynamic provisioning: it must report the capabilities \
+                    CONTROLLER_SERVICE and CREATE_DELETE_VOLUME";
+        if self.provisions { Ok(()) } else { Err(lack.into()) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct CallError {
+    pub code: Code,
+    pub message: String,
+    /// The driver itself sent this status. Any other failure says nothing about what the driver did.
+    pub from_driver: bool,
+}
+
+impl CallError {
+    /// As gRPC's Go library spells it, since dashboards and alerts match on that.
+    pub fn code_name(&self) -> String {
+        match self.code {
+            Code::Ok => "OK".into(),
+            Code::Cancelled => "Canceled".into(),
+            code => format!("{code:?}"),
+        }
+    }
+}
+
+impl fmt::Display for CallError {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "rpc error: code = {} desc = {}", self.code_name(), self.message)
+    }
+}

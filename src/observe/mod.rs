@@ -1,6 +1,0 @@
-//! Logs, metrics and health.
-
-pub mod health;
-pub mod http;
-pub mod logs;
-pub mod metrics;

@@ -1,0 +1,101 @@
+//! Writes this crate's `tracing` events to stderr, one line each. Spans are not recorded.
+
+mod format;
+#[cfg(test)]
+mod tests;
+
+use std::io::Write;
+use std::time::SystemTime;
+
+use tracing::level_filters::LevelFilter;
+use tracing::span::{Attributes, Id, Record};
+use tracing::{Event, Level, Metadata, Subscriber};
+
+use self::format::Entry;
+pub use self::format::one_line;
+use crate::model::config::Logging;
+
+pub fn init(logging: &Logging) {
+    // A full or closed stderr must not stop the work.
+    let write = |line: &str| drop(std::io::stderr().write_all(line.as_bytes()));
+    // This fails only if logging is set up already.
+    let _ = tracing::subscriber::set_global_default(Logger { logging: logging.clone(), write });
+}
+
+struct Logger<W> {
+    logging: Logging,
+    write: W,
+}
+
+impl<W: Fn(&str) + 'static> Subscriber for Logger<W> {
+    /// Asked once for each call site; `tracing` keeps the answer.
+    fn enabled(&self, site: &Metadata) -> bool {
+        // Dependencies log whole bodies, which can hold secrets.
+        let ours =
+            site.module_path().and_then(|path| path.split("::").next()) == Some(env!("CARGO_CRATE_NAME"));
+        let allowed = verbosity_in(&self.logging, site.file().unwrap_or_default());
+        ours && site.is_event() && verbosity_of(*site.level()) <= allowed
+    }
+
+    fn max_level_hint(&self) -> Option<LevelFilter> {
+        let highest =
+            self.logging.by_file.iter().map(|(_, level)| *level).fold(self.logging.verbosity, u32::max);
+        let mut levels = [Level::TRACE, Level::DEBUG, Level::INFO].into_iter();
+        levels.find(|level| verbosity_of(*level) <= highest).map(LevelFilter::from_level)
+    }
+
+    fn event(&self, event: &Event) {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let entry = Entry::new(event, now);
+        let line = match self.logging.json {
+            true => entry.json(verbosity_of(*event.metadata().level())),
+            false => entry.text(std::process::id()),
+        };
+        (self.write)(&line);
+    }
+
+    fn new_span(&self, _: &Attributes) -> Id {
+        Id::from_u64(1)
+    }
+
+    fn record(&self, _: &Id, _: &Record) {}
+    fn record_follows_from(&self, _: &Id, _: &Id) {}
+    fn enter(&self, _: &Id) {}
+    fn exit(&self, _: &Id) {}
+}
+
+fn verbosity_of(level: Level) -> u32 {
+    match level {
+        Level::TRACE => 5,
+        Level::DEBUG => 2,
+        _ => 0,
+    }
+}
+
+/// As in klog, the first matching pattern counts, and it can only raise the verbosity.
+fn verbosity_in(logging: &Logging, file: &str) -> u32 {
+    let path = file.strip_prefix("src/").unwrap_or(file);
+    let path = path.strip_suffix(".rs").unwrap_or(path);
+    let name = path.rsplit('/').next().unwrap_or(path);
+    let matching = logging.by_file.iter().find(|(pattern, _)| {
+        let pattern = pattern.strip_suffix(".rs").unwrap_or(pattern);
+        glob_matches(pattern, if pattern.contains('/') { path } else { name })
+    });
+    matching.map_or(0, |(_, level)| *level).max(logging.verbosity)
+}
+
+/// `*` stands for any run of characters and `?` for one.
+fn glob_matches(pattern: &str, text: &str) -> bool {
+    // For each length, whether the pattern so far matches that much of the text.
+    let mut reached: Vec<bool> = std::iter::once(true).chain(text.chars().map(|_| false)).collect();
+    for token in pattern.chars() {
+        reached = if token == '*' {
+            let first = reached.iter().position(|reached| *reached).unwrap_or(usize::MAX);
+            (0..reached.len()).map(|length| length >= first).collect()
+        } else {
+            let steps = text.chars().zip(&reached).map(|(c, before)| *before && (token == '?' || token == c));
+            std::iter::once(false).chain(steps).collect()
+        };
+    }
+    reached.last() == Some(&true)
+}

@@ -1,0 +1,255 @@
+//! Which key runs next, and when. Pure: the time comes in as an argument.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::delay::backoff;
+use crate::model::config::RetryDelays;
+
+/// First tries go ahead, but every so many turns is a retry's, so that a stream of new work starves nothing.
+const RETRY_TURN: u64 = 8;
+
+/// What an attempt asks for when it ends.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Requeue {
+    Done,
+    Retry,
+    /// Like `Retry`, for a cause whose end no watch will report.
+    Poll,
+    /// Not a failure: the backoff stays as it is.
+    After(Duration),
+}
+
+impl Requeue {
+    /// For work that waits for a wake-up. The timer is only a safety net.
+    pub const IDLE: Self = Self::After(Duration::from_mins(15));
+    /// For a race that was lost, and is unlikely to be lost again.
+    pub const SOON: Self = Self::After(Duration::from_millis(100));
+    pub const LONGEST_POLL: Duration = Duration::from_secs(14);
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Ready { since: Instant },
+    Running { since: Instant, woken: bool },
+    Asleep { until: Instant },
+}
+
+struct Entry<T> {
+    state: State,
+    failures: u32,
+    triggers: Vec<T>,
+}
+
+pub struct Schedule<K, T> {
+    delays: RetryDelays,
+    /// With many keys asleep, polls are stretched to keep them this far apart.
+    pub poll_spacing: Duration,
+    entries: BTreeMap<K, Entry<T>>,
+    first_tries: VecDeque<K>,
+    retries: VecDeque<K>,
+    timers: BTreeSet<(Instant, K)>,
+    listeners: BTreeMap<T, BTreeSet<K>>,
+    turn: u64,
+    /// How many times a key has become ready.
+    pub additions: u64,
+}
+
+impl<K: Ord + Clone, T: Ord + Clone> Schedule<K, T> {
+    pub fn new(delays: RetryDelays) -> Self {
+        Self {
+            delays,
+            poll_spacing: Duration::ZERO,
+            entries: BTreeMap::new(),
+            first_tries: VecDeque::new(),
+            retries: VecDeque::new(),
+            timers: BTreeSet::new(),
+            listeners: BTreeMap::new(),
+            turn: 0,
+            additions: 0,
+        }
+    }
+
+    /// Makes the key ready, whatever its backoff. One that is running runs again afterwards.
+    pub fn wake(&mut self, key: K, now: Instant) {
+        let ready = State::Ready { since: now };
+        let failures = match self.entries.get_mut(&key) {
+            None => {
+                self.entries.insert(key.clone(), Entry { state: ready, failures: 0, triggers: Vec::new() });
+                0
+            }
+            Some(entry) => match &mut entry.state {
+                State::Ready { .. } => return,
+                State::Running { woken, .. } => return *woken = true,
+                State::Asleep { until } => {
+                    self.timers.remove(&(*until, key.clone()));
+                    entry.state = ready;
+                    entry.failures
+                }
+            },
+        };
+        self.additions += 1;
+        if failures == 0 { &mut self.first_tries } else { &mut self.retries }.push_back(key);
+    }
+
+    /// Lasts until the key's next attempt begins.
+    pub fn wake_on(&mut self, key: &K, trigger: T) {
+        if let Some(entry) = self.entries.get_mut(key)
+            && self.listeners.entry(trigger.clone()).or_default().insert(key.clone())
+        {
+            entry.triggers.push(trigger);
+        }
+    }
+
+    pub fn notify(&mut self, trigger: &T, now: Instant) {
+        for key in self.listeners.remove(trigger).unwrap_or_default() {
+            self.wake(key, now);
+        }
+    }
+
+    pub fn wake_due(&mut self, now: Instant) {
+        while let Some((_, key)) = self.timers.first().filter(|(due, _)| *due <= now).cloned() {
+            self.timers.pop_first();
+            self.wake(key, now);
+        }
+    }
+
+    /// The key to run, and how long it was ready.
+    pub fn start(&mut self, now: Instant) -> Option<(K, Duration)> {
+        let (ahead, behind) = match (self.turn + 1) % RETRY_TURN {
+            0 => (&mut self.retries, &mut self.first_tries),
+            _ => (&mut self.first_tries, &mut self.retries),
+        };
+        let key = ahead.pop_front().or_else(|| behind.pop_front())?;
+        self.turn += 1;
+        self.stop_listening(&key);
+        let state = &mut self.entries.get_mut(&key)?.state;
+        let State::Ready { since } = std::mem::replace(state, State::Running { since: now, woken: false })
+        else {
+            return None;
+        };
+        Some((key, now - since))
+    }
+
+    pub fn finish(&mut self, key: K, next: Requeue, now: Instant) {
+        let Some(entry) = self.entries.get_mut(&key) else { return };
+        let woken = matches!(entry.state, State::Running { woken: true, .. });
+        let delay = match next {
+            Requeue::Done => None,
+            Requeue::After(delay) => Some(delay),
+            Requeue::Retry | Requeue::Poll => {
+                let delay = backoff(self.delays, entry.failures);
+                entry.failures = entry.failures.saturating_add(1);
+                let spread =
+                    self.poll_spacing.saturating_mul(self.timers.len().try_into().unwrap_or(u32::MAX));
+                Some(if next == Requeue::Poll { delay.min(Requeue::LONGEST_POLL.max(spread)) } else { delay })
+            }
+        };
+        if let Some(delay) = delay {
+            entry.state = State::Asleep { until: now + delay };
+            self.timers.insert((now + delay, key.clone()));
+        } else {
+            self.stop_listening(&key);
+            self.entries.remove(&key);
+        }
+        if woken {
+            self.wake(key, now);
+        }
+    }
+
+    fn stop_listening(&mut self, key: &K) {
+        let Some(entry) = self.entries.get_mut(key) else { return };
+        for trigger in std::mem::take(&mut entry.triggers) {
+            if self.listeners.get_mut(&trigger).is_some_and(|keys| keys.remove(key) && keys.is_empty()) {
+                self.listeners.remove(&trigger);
+            }
+        }
+    }
+
+    pub fn next_timer(&self) -> Option<Instant> {
+        self.timers.first().map(|(due, _)| *due)
+    }
+
+    pub fn depth(&self) -> usize {
+        self.first_tries.len() + self.retries.len()
+    }
+
+    pub fn is_running(&self, key: &K) -> bool {
+        self.entries.get(key).is_some_and(|entry| matches!(entry.state, State::Running { .. }))
+    }
+
+    pub fn running_since(&self) -> impl Iterator<Item = Instant> {
+        self.entries.values().filter_map(|entry| match entry.state {
+            State::Running { since, .. } => Some(since),
+            _ => None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn schedule() -> (Schedule<u32, &'static str>, Instant) {
+        let minutes = Duration::from_mins;
+        (Schedule::new(RetryDelays { first: minutes(2), longest: minutes(5) }), Instant::now())
+    }
+
+    fn start(schedule: &mut Schedule<u32, &'static str>, now: Instant) -> Option<u32> {
+        schedule.start(now).map(|(key, _)| key)
+    }
+
+    #[test]
+    fn a_key_never_runs_twice_at_once_and_loses_no_wake_up() {
+        let (mut schedule, now) = schedule();
+        schedule.wake(1, now);
+        assert_eq!(start(&mut schedule, now), Some(1));
+        schedule.wake_on(&1, "class");
+        schedule.notify(&"class", now);
+        assert_eq!(start(&mut schedule, now), None);
+        schedule.finish(1, Requeue::Retry, now);
+        assert_eq!(start(&mut schedule, now), Some(1));
+    }
+
+    #[test]
+    fn a_topic_wakes_only_those_that_listen() {
+        let (mut schedule, now) = schedule();
+        for (key, trigger) in [(1, "class"), (2, "node")] {
+            schedule.wake(key, now);
+            start(&mut schedule, now);
+            schedule.wake_on(&key, trigger);
+            schedule.finish(key, Requeue::Retry, now);
+        }
+        schedule.notify(&"node", now);
+        assert_eq!([start(&mut schedule, now), start(&mut schedule, now)], [Some(2), None]);
+    }
+
+    #[test]
+    fn polls_are_spread_when_there_are_many() {
+        let (mut schedule, now) = schedule();
+        schedule.poll_spacing = Duration::from_secs(1);
+        for key in 0..=60 {
+            schedule.wake(key, now);
+            start(&mut schedule, now);
+            schedule.finish(key, Requeue::Poll, now);
+        }
+        let [first, last] =
+            [schedule.timers.first(), schedule.timers.last()].map(|timer| timer.unwrap().0 - now);
+        assert_eq!([first.as_secs(), last.as_secs()], [14, 60]);
+    }
+
+    #[test]
+    fn first_tries_go_ahead_without_starving_retries() {
+        let (mut schedule, now) = schedule();
+        schedule.wake(0, now);
+        start(&mut schedule, now);
+        schedule.finish(0, Requeue::Poll, now);
+        let later = now + Duration::from_secs(15);
+        schedule.wake_due(later);
+        (1..100).for_each(|key| schedule.wake(key, later));
+        let order: Vec<_> = (0..8).filter_map(|_| start(&mut schedule, later)).collect();
+        assert_eq!(order, [1, 2, 3, 4, 5, 6, 0, 7]);
+    }
+}
