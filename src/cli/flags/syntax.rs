@@ -6,8 +6,8 @@ use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, Command, CommandFactory, FromArgMatches};
 
-use super::exit::Exit;
-use super::flags::Flags;
+use super::Exit;
+use super::args::Flags;
 use super::values::{self, Nanos};
 
 const ABOUT: &str = "Creates and deletes a CSI driver's volumes for PersistentVolumeClaims.";

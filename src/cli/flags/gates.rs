@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::exit::Exit;
+use super::Exit;
 use super::values::Pairs;
 use crate::model::config::Gates;
 

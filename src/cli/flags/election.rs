@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use super::exit::Exit;
-use super::flags::ElectionFlags;
+use super::args::ElectionFlags;
 use super::limits::Limits;
-use super::{ACCOUNT_NAMESPACE_FILE, Host};
+use super::{ACCOUNT_NAMESPACE_FILE, Exit, Host};
 use crate::model::Map;
 use crate::model::config::Election;
 use crate::model::syntax::{is_dns_label, is_label_key, is_label_value};

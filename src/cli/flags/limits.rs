@@ -6,7 +6,7 @@
 use std::fmt::Debug;
 use std::time::Duration;
 
-use super::exit::Exit;
+use super::Exit;
 use super::values::Nanos;
 use crate::model::config::RateLimit;
 

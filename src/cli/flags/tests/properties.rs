@@ -5,7 +5,7 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
 use super::{accepted, parse, syntax};
-use crate::cli::values::{self, Nanos};
+use crate::cli::flags::values::{self, Nanos};
 
 fn any_flag() -> impl Strategy<Value = String> {
     select(

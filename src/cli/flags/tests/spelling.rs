@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use super::{accepted, assert_exit, assert_refused, parse, syntax};
-use crate::cli::values::{self, Nanos};
+use crate::cli::flags::values::{self, Nanos};
 use crate::model::config::{Config, VERSION};
 
 #[test]

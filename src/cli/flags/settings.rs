@@ -2,13 +2,12 @@
 
 use std::path::PathBuf;
 
-use super::exit::Exit;
-use super::flags::{CapacityFlags, ConnectionFlags, HttpFlags, NodeFlags, VolumeFlags};
+use super::args::{CapacityFlags, ConnectionFlags, HttpFlags, LogFlags, NodeFlags, VolumeFlags};
 use super::limits::Limits;
 use super::syntax::CommandLine;
-use super::{Host, election, gates, logging};
+use super::{Exit, Host, election, gates};
 use crate::model::config::{
-    ApiAccess, Capacity, Config, Http, Naming, NodeDeployment, RateLimit, RetryDelays, VERSION,
+    ApiAccess, Capacity, Config, Http, Logging, Naming, NodeDeployment, RateLimit, RetryDelays, VERSION,
 };
 use crate::model::syntax::{is_dns_label, is_dns_subdomain};
 
@@ -21,7 +20,7 @@ pub fn resolve(line: &CommandLine, host: &Host) -> Result<Config, Exit> {
     let volumes = &flags.volumes;
     let mut limits = Limits { notices: line.ignored.clone() };
     // The Go sidecar's order, which decides the exit code when several things are wrong.
-    let logging = logging::resolve(&flags.logs, &mut limits.notices)?;
+    let logging = logging(&flags.logs, &mut limits.notices)?;
     let gates = gates::resolve(&volumes.feature_gates, &mut limits.notices)?;
     let node = node_deployment(&flags.node, host, &mut limits)?;
     if flags.version {
@@ -56,6 +55,36 @@ pub fn resolve(line: &CommandLine, host: &Host) -> Result<Config, Exit> {
         node,
         notices: limits.notices,
     })
+}
+
+fn logging(flags: &LogFlags, notices: &mut Vec<String>) -> Result<Logging, Exit> {
+    let json = match flags.logging_format.as_str() {
+        "text" => false,
+        "json" => true,
+        other => {
+            return Err(Exit::unsupported(format!("--logging-format must be text or json, not {other:?}")));
+        }
+    };
+    let by_file = flags.vmodule.concat();
+    if json && !by_file.is_empty() {
+        return Err(Exit::unsupported("--vmodule works only with --logging-format=text"));
+    }
+    let alpha_options = [
+        ("--log-text-split-stream", flags.log_text_split_stream),
+        ("--log-json-split-stream", flags.log_json_split_stream),
+        ("--log-text-info-buffer-size", flags.log_text_info_buffer_size != 0.0),
+        ("--log-json-info-buffer-size", flags.log_json_info_buffer_size != 0.0),
+    ];
+    if let Some((flag, _)) = alpha_options.iter().find(|(_, set)| *set) {
+        return Err(Exit::unsupported(format!("{flag} is not supported: logs go to stderr, unbuffered")));
+    }
+    if let Some(frequency) = flags.log_flush_frequency {
+        if frequency.0 <= 0 {
+            return Err(Exit::unsupported("--log-flush-frequency must be greater than zero"));
+        }
+        notices.push("--log-flush-frequency has no effect: each line is written at once".into());
+    }
+    Ok(Logging { verbosity: flags.v, by_file, json })
 }
 
 fn given(value: &Option<String>) -> Option<String> {
