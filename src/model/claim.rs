@@ -104,9 +104,13 @@ impl Claim {
         self.spec.volume_mode.as_deref() == Some("Block")
     }
 
+    /// The beta annotation wins, as in Kubernetes. `None` is not the empty name: it leaves room for a default.
+    pub fn class(&self) -> Option<&str> {
+        self.metadata.annotation(names::BETA_STORAGE_CLASS).or(self.spec.storage_class_name.as_deref())
+    }
+
     pub fn class_name(&self) -> &str {
-        let from_spec = self.spec.storage_class_name.as_deref();
-        self.metadata.annotation(names::BETA_STORAGE_CLASS).or(from_spec).unwrap_or_default()
+        self.class().unwrap_or_default()
     }
 
     /// The provisioner to which the PV controller has handed this claim.

@@ -4,8 +4,8 @@ use std::fmt;
 
 use tonic::Code;
 
-use super::Map;
 use super::config::Config;
+use super::{HasReason, Map, Reason};
 
 /// What the handshake learned.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -28,10 +28,21 @@ impl Capabilities {
         self.topology && config.gates.topology
     }
 
-    pub fn check_provisions(&self) -> Result<(), String> {
-        let lack = "CSI driver does not support dynamic provisioning: it must report the capabilities \
-                    CONTROLLER_SERVICE and CREATE_DELETE_VOLUME";
-        if self.provisions { Ok(()) } else { Err(lack.into()) }
+    pub fn check_provisions(&self) -> Result<(), CannotProvision> {
+        if self.provisions { Ok(()) } else { Err(CannotProvision) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+#[error(
+    "CSI driver does not support dynamic provisioning: it must report the capabilities CONTROLLER_SERVICE and \
+     CREATE_DELETE_VOLUME"
+)]
+pub struct CannotProvision;
+
+impl HasReason for CannotProvision {
+    fn reason(&self) -> Reason {
+        Reason::Invalid
     }
 }
 

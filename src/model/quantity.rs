@@ -9,9 +9,19 @@ const BINARY_SUFFIXES: [(&str, u32); 6] =
 const DECIMAL_SUFFIXES: [(&str, i64); 10] =
     [("n", -9), ("u", -6), ("m", -3), ("", 0), ("k", 3), ("M", 6), ("G", 9), ("T", 12), ("P", 15), ("E", 18)];
 
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum QuantityError {
+    #[error("{0:?} is not a size; write one such as 5Gi or 500M")]
+    Malformed(String),
+    #[error("the size {0:?} is negative")]
+    Negative(String),
+    #[error("the size {0:?} is above the limit of {max} bytes", max = i64::MAX)]
+    TooLarge(String),
+}
+
 /// The size in bytes, rounded up.
-pub fn parse(text: &str) -> Result<i64, String> {
-    let malformed = || format!("{text:?} is not a size; write one such as 5Gi or 500M");
+pub fn parse(text: &str) -> Result<i64, QuantityError> {
+    let malformed = || QuantityError::Malformed(text.into());
     let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
     let suffix = unsigned.trim_start_matches(|each: char| each.is_ascii_digit() || each == '.');
     let number = unsigned.strip_suffix(suffix).unwrap_or_default();
@@ -24,11 +34,11 @@ pub fn parse(text: &str) -> Result<i64, String> {
         return Ok(0);
     }
     if text.starts_with('-') {
-        return Err(format!("the size {text:?} is negative"));
+        return Err(QuantityError::Negative(text.into()));
     }
     let exponent = power_of_ten.saturating_sub_unsigned(fraction.len() as u64);
     round_up(&multiply(digits, 1 << power_of_two), exponent)
-        .ok_or_else(|| format!("the size {text:?} is above the limit of {} bytes", i64::MAX))
+        .ok_or_else(|| QuantityError::TooLarge(text.into()))
 }
 
 /// With the largest binary suffix that divides the size exactly.

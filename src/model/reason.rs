@@ -26,6 +26,11 @@ pub enum Reason {
     NotReleased,
 }
 
+/// An error of a decision, which says what its object now waits for.
+pub trait HasReason: std::error::Error {
+    fn reason(&self) -> Reason;
+}
+
 impl Reason {
     /// The `reason` label's values on the gauges of waiting claims.
     pub const CLAIM_LABELS: [&str; 13] = [

@@ -3,7 +3,20 @@
 use super::topology::Segment;
 use crate::model::csi;
 use crate::model::syntax::{is_label_key, is_label_value};
-use crate::model::{Map, NodeAffinity, NodeSelector, Requirement, SelectorTerm};
+use crate::model::{HasReason, Map, NodeAffinity, NodeSelector, Reason, Requirement, SelectorTerm};
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error(
+    "checking volume affinity failed: the PV's requirement {:?} {:?} {:?} is malformed",
+    .0.key, .0.operator, .0.values
+)]
+pub struct MalformedAffinity(pub Requirement);
+
+impl HasReason for MalformedAffinity {
+    fn reason(&self) -> Reason {
+        Reason::Invalid
+    }
+}
 
 /// `None` if no entry has segments, since the API server refuses an affinity without terms.
 pub fn from_reply(accessible: &[csi::Topology]) -> Option<NodeAffinity> {
@@ -28,7 +41,7 @@ pub fn one_of(key: &str, values: Vec<String>) -> Requirement {
 
 /// Whether a nameless node, labelled with exactly this segment, matches. A malformed term is an error only if no
 /// other term matches.
-pub fn reaches(terms: &[SelectorTerm], segment: &Map) -> Result<bool, String> {
+pub fn reaches(terms: &[SelectorTerm], segment: &Map) -> Result<bool, MalformedAffinity> {
     let mut verdict = Ok(false);
     for term in terms {
         match term_matches(term, segment) {
@@ -37,9 +50,7 @@ pub fn reaches(terms: &[SelectorTerm], segment: &Map) -> Result<bool, String> {
             Err(malformed) => verdict = verdict.and(Err(malformed)),
         }
     }
-    verdict.map_err(|Requirement { key, operator, values }| {
-        format!("checking volume affinity failed: the PV's requirement {key:?} {operator:?} {values:?} is malformed")
-    })
+    verdict.map_err(|requirement| MalformedAffinity(requirement.clone()))
 }
 
 /// The terms that name exactly one segment each.

@@ -3,18 +3,20 @@
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use super::parameters;
+use super::parameters::{self, ParameterError};
 use super::secrets::SecretRefs;
 use super::source::Source;
 use super::topology::TopologyRequirement;
-use crate::model::Capabilities;
 use crate::model::config::Config;
 use crate::model::csi;
 use crate::model::csi::volume_capability::access_mode::Mode;
 use crate::model::csi::volume_capability::{AccessMode, AccessType, BlockVolume, MountVolume};
 use crate::model::csi::volume_content_source::{SnapshotSource, Type, VolumeSource};
-use crate::model::quantity;
-use crate::model::{Claim, Class, Key, Map, Reference, is_default, stable_digest};
+use crate::model::quantity::{self, QuantityError};
+use crate::model::{
+    CannotProvision, Capabilities, Claim, Class, HasReason, Key, Map, Reason, Reference, is_default,
+    stable_digest,
+};
 
 /// The journal stores this, so a field's name and meaning are part of the page format.
 /// It holds no secret value and no class parameter.
@@ -79,6 +81,29 @@ pub struct Parameters {
     pub mutable: Map,
 }
 
+/// Why no request can be made of a claim and its class.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum DraftError {
+    #[error(transparent)]
+    CannotProvision(#[from] CannotProvision),
+    #[error("CSI driver does not support VolumeAttributesClass: it does not report MODIFY_VOLUME")]
+    CannotModify,
+    #[error("claim Selector is not supported: create the claim again without spec.selector")]
+    Selector,
+    #[error(transparent)]
+    Parameter(#[from] ParameterError),
+    #[error("unsupported AccessMode combination: {0:?}")]
+    AccessModes(Vec<String>),
+    #[error("the claim's storage request is unusable: {0}")]
+    Size(#[from] QuantityError),
+}
+
+impl HasReason for DraftError {
+    fn reason(&self) -> Reason {
+        Reason::Invalid
+    }
+}
+
 pub fn claim_reference(claim: &Key, uid: &str, version: &str) -> Reference {
     Reference {
         kind: "PersistentVolumeClaim".into(),
@@ -109,30 +134,26 @@ impl Intent {
         capabilities: &Capabilities,
         claim: &Claim,
         class: &Class,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, DraftError> {
         let spec = &claim.spec;
         capabilities.check_provisions()?;
         if claim.attributes_class().is_some() && config.gates.attributes_class && !capabilities.modifies {
-            return Err(
-                "CSI driver does not support VolumeAttributesClass: it does not report MODIFY_VOLUME".into(),
-            );
+            return Err(DraftError::CannotModify);
         }
         if spec.selector.is_some() {
-            return Err(
-                "claim Selector is not supported: create the claim again without spec.selector".into()
-            );
+            return Err(DraftError::Selector);
         }
         let fs_type = parameters::fstype(&class.parameters, &config.default_fstype)?;
         if spec.access_modes.iter().any(|mode| access_mode(mode, false).is_none()) {
-            return Err(format!("unsupported AccessMode combination: {:?}", spec.access_modes));
+            return Err(DraftError::AccessModes(spec.access_modes.clone()));
         }
-        let bytes = claim.requested_storage().map_or(Ok(0), quantity::parse);
+        let bytes = claim.requested_storage().map_or(Ok(0), quantity::parse)?;
         Ok(Self {
             volume: config.naming.volume(&claim.metadata.uid),
             claim: claim.metadata.key(),
             claim_uid: claim.metadata.uid.clone(),
             class: class.metadata.name.clone(),
-            bytes: bytes.map_err(|error| format!("the claim's storage request is unusable: {error}"))?,
+            bytes,
             access_modes: spec.access_modes.clone(),
             reclaim_policy: class.reclaim_policy().into(),
             block: claim.is_block(),

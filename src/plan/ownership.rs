@@ -2,8 +2,8 @@
 
 use std::rc::Rc;
 
-use super::affinity;
-use super::in_tree::Plugin;
+use super::affinity::{self, MalformedAffinity};
+use super::in_tree::{Plugin, TranslateError, VolumeIdError};
 use super::intent::Intent;
 use super::volume::Provisioner;
 use crate::model::{Claim, Class, Map, Pv, Requirement, SelectorTerm, names};
@@ -42,7 +42,7 @@ impl Ownership {
     }
 
     /// The class as the driver understands it.
-    pub fn translate(&self, class: &Rc<Class>) -> Result<Rc<Class>, String> {
+    pub fn translate(&self, class: &Rc<Class>) -> Result<Rc<Class>, TranslateError> {
         match self.plugin.filter(|plugin| plugin.in_tree_name() == class.provisioner) {
             Some(plugin) => plugin.translate_class(class).map(Rc::new),
             None => Ok(class.clone()),
@@ -103,7 +103,7 @@ impl Ownership {
     }
 
     /// Whether the volume is within this instance's reach. Without node deployment, all are.
-    pub fn reaches(&self, volume: &Pv) -> Result<bool, String> {
+    pub fn reaches(&self, volume: &Pv) -> Result<bool, MalformedAffinity> {
         match &self.local_segment {
             Some(segment) => {
                 self.affinity(volume).map_or(Ok(true), |terms| affinity::reaches(&terms, segment))
@@ -133,16 +133,16 @@ impl Ownership {
     }
 
     /// The id by which the driver knows the volume.
-    pub fn volume_id(&self, volume: &Pv) -> Result<String, String> {
+    pub fn volume_id(&self, volume: &Pv) -> Result<String, VolumeIdError> {
         match (&volume.spec.source.csi, self.plugin) {
             (Some(csi), _) if csi.driver == self.driver => Ok(csi.volume_handle.clone()),
             (Some(csi), _) => {
-                Err(format!("invalid CSI PV: its driver is {:?}, not {:?}", csi.driver, self.driver))
+                Err(VolumeIdError::OtherDriver { theirs: csi.driver.clone(), ours: self.driver.clone() })
             }
             (None, Some(plugin)) if Plugin::of_source(&volume.spec.source).is_some() => {
                 plugin.volume_id(volume)
             }
-            (None, _) => Err("invalid CSI PV: it has no source that this driver serves".into()),
+            (None, _) => Err(VolumeIdError::NoSource),
         }
     }
 }

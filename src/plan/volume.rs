@@ -59,7 +59,7 @@ pub fn build(
     };
     let volume = Pv { metadata, spec, ..Pv::default() };
     match plugin {
-        Some(plugin) => plugin.to_in_tree(volume),
+        Some(plugin) => plugin.to_in_tree(volume).map_err(|error| error.to_string()),
         None => Ok(volume),
     }
 }

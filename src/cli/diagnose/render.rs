@@ -20,7 +20,7 @@ pub fn text(report: &Report, in_colour: bool) -> String {
     };
     let (word, colour) = match report.verdict {
         Verdict::Fine => ("FINE", GREEN),
-        Verdict::ErrorKind => ("FAULT", RED),
+        Verdict::Fault => ("FAULT", RED),
         Verdict::Unknown => ("COULD NOT TELL", YELLOW),
     };
     let verdict = paint(format!("{word} ({})\n", report.reason), word, colour) + &fold("", &report.message);

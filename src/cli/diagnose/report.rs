@@ -10,7 +10,7 @@ use crate::cluster::{ApiError, ErrorKind};
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
     Fine = 0,
-    ErrorKind = 1,
+    Fault = 1,
     Unknown = 2,
 }
 
@@ -121,7 +121,7 @@ impl Report {
         let Finding { status, reason, message, fix, .. } = decisive.unwrap_or(otherwise);
         let verdict = match status {
             Status::Ok | Status::Warn => Verdict::Fine,
-            Status::Fail => Verdict::ErrorKind,
+            Status::Fail => Verdict::Fault,
             Status::Skip => Verdict::Unknown,
         };
         Self { verdict, reason, message, evidence, items: None, listing: Vec::new(), fix }

@@ -30,8 +30,8 @@ impl Hold {
     }
 
     /// The claim or its class asks for the impossible.
-    pub fn invalid(warning: String) -> Self {
-        Self::failed(Reason::Invalid, warning)
+    pub fn invalid(warning: impl Display) -> Self {
+        Self::failed(Reason::Invalid, warning.to_string())
     }
 
     /// For a cause whose end no watch will report.

@@ -84,7 +84,7 @@ impl Attempt<'_> {
             if intent.node.is_none() {
                 self.wake_on(Trigger::AnyNode);
             }
-            Hold::failed(Reason::Topology, cause)
+            Hold::failed(Reason::Topology, cause.to_string())
         })
     }
 

@@ -12,8 +12,8 @@ use crate::runtime::digest;
 /// Restores that start together race to add one finalizer.
 const TRIES_TO_PROTECT: usize = 3;
 
-fn unusable(cause: String) -> Hold {
-    Hold::polled(Reason::Source, cause)
+fn unusable(cause: impl ToString) -> Hold {
+    Hold::polled(Reason::Source, cause.to_string())
 }
 
 impl Attempt<'_> {

@@ -20,8 +20,8 @@ impl Hold {
         Self { blocked, warning: Some(warning.into()), next }
     }
 
-    pub fn invalid(warning: String) -> Self {
-        Self::failed(Reason::Invalid, warning, Requeue::Retry)
+    pub fn invalid(warning: impl ToString) -> Self {
+        Self::failed(Reason::Invalid, warning.to_string(), Requeue::Retry)
     }
 
     pub fn api(doing: &str, error: &ApiError) -> Self {

@@ -1,8 +1,8 @@
 //! AWS Elastic Block Store.
 
+use super::error::{ClassError, VolumeError, VolumeIdError};
 use super::identity::VolumeHandle;
-use super::rules::{Rules, parse_partition};
-use super::{class, zones};
+use super::{Rules, class, parse_partition, zones};
 use crate::model::{AwsDisk, Class, CsiSource, Pv};
 
 const ZONE_KEY: &str = "topology.ebs.csi.aws.com/zone";
@@ -23,7 +23,7 @@ pub const RULES: Rules = Rules {
     },
 };
 
-fn translate_class(class: &mut Class) -> Result<(), String> {
+fn translate_class(class: &mut Class) -> Result<(), ClassError> {
     class::reserve_fstype(class)?;
     // The in-tree plugin raised IOPS to the volume type's minimum; the driver must be told to.
     if class.parameters.keys().any(|key| key.eq_ignore_ascii_case("iopsPerGB")) {
@@ -32,7 +32,7 @@ fn translate_class(class: &mut Class) -> Result<(), String> {
     class::translate_zones(class, ZONE_KEY)
 }
 
-fn set_source(volume: &mut Pv, csi: CsiSource) -> Result<(), String> {
+fn set_source(volume: &mut Pv, csi: CsiSource) -> Result<(), VolumeError> {
     let partition =
         csi.volume_attributes.get("partition").map_or(Ok(0), |partition| parse_partition(partition))?;
     let disk =
@@ -53,7 +53,7 @@ fn region_of(zone: &str) -> Option<String> {
 }
 
 /// The id without the `aws://ZONE/` that the in-tree plugin put before it.
-fn bare_id(id: &str) -> Result<&str, String> {
+fn bare_id(id: &str) -> Result<&str, VolumeIdError> {
     let Some(url) = id.strip_prefix("aws://") else { return Ok(id) };
     let path = url
         .split(['?', '#'])
@@ -61,7 +61,7 @@ fn bare_id(id: &str) -> Result<&str, String> {
         .and_then(|url| url.split_once('/'))
         .map(|(_, path)| path.trim_matches('/'));
     path.filter(|path| path.starts_with("vol-") && !path.contains('/'))
-        .ok_or_else(|| format!("Invalid format for AWS volume ({id}): expected aws://ZONE/vol-ID or vol-ID"))
+        .ok_or_else(|| VolumeIdError::AwsFormat(id.into()))
 }
 
 fn disk_of_id(id: &str) -> VolumeHandle {

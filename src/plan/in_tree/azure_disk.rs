@@ -1,8 +1,8 @@
 //! Azure managed disks.
 
-use super::class;
+use super::error::{ClassError, VolumeError, VolumeIdError};
 use super::identity::VolumeHandle;
-use super::rules::{Rules, context_value};
+use super::{Rules, class, context_value};
 use crate::model::syntax::is_digits;
 use crate::model::{AzureDisk, Class, CsiSource, Pv};
 
@@ -21,7 +21,7 @@ pub const RULES: Rules = Rules {
     disk_of_source: |volume| Some(disk_of_id(&volume.spec.source.azure_disk.as_ref()?.disk_uri)),
 };
 
-fn translate_class(class: &mut Class) -> Result<(), String> {
+fn translate_class(class: &mut Class) -> Result<(), ClassError> {
     class::translate_zones(class, ZONE_KEY)?;
     // A bare number is a fault domain in a region without zones, which the driver reports as an empty zone.
     let zones =
@@ -30,9 +30,9 @@ fn translate_class(class: &mut Class) -> Result<(), String> {
     Ok(())
 }
 
-fn set_source(volume: &mut Pv, csi: CsiSource) -> Result<(), String> {
+fn set_source(volume: &mut Pv, csi: CsiSource) -> Result<(), VolumeError> {
     let id = &csi.volume_handle;
-    let name = disk_name(id).ok_or_else(|| format!("could not get disk name from the volume id {id:?}"))?;
+    let name = disk_name(id).ok_or_else(|| VolumeError::NoDiskName(id.clone()))?;
     volume.spec.source.azure_disk = Some(Box::new(AzureDisk {
         disk_name: name.into(),
         disk_uri: id.clone(),
@@ -54,11 +54,9 @@ fn disk_name(id: &str) -> Option<&str> {
     Some(rest.rsplit_once(last_mark)?.1).filter(|name| !name.is_empty())
 }
 
-fn volume_id(disk: &AzureDisk) -> Result<String, String> {
+fn volume_id(disk: &AzureDisk) -> Result<String, VolumeIdError> {
     match &disk.kind {
-        Some(kind) if !kind.eq_ignore_ascii_case(MANAGED) => {
-            Err(format!("kind({kind}) is not supported in csi migration: delete the disk and its PV by hand"))
-        }
+        Some(kind) if !kind.eq_ignore_ascii_case(MANAGED) => Err(VolumeIdError::AzureKind(kind.clone())),
         _ => Ok(disk.disk_uri.clone()),
     }
 }

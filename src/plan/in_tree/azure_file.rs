@@ -1,7 +1,8 @@
 //! Azure file shares. A volume id is `GROUP#ACCOUNT#SHARE`, with more parts that do not name the share.
 
+use super::error::{VolumeError, VolumeIdError};
 use super::identity::VolumeHandle;
-use super::rules::{Rules, context_value};
+use super::{Rules, context_value};
 use crate::model::{AzureFile, CsiSource, Pv};
 
 const RESOURCE_GROUP: &str = "kubernetes.io/azure-file-resource-group";
@@ -33,10 +34,10 @@ pub fn lost_account(volume: &Pv) -> Option<String> {
     ))
 }
 
-fn set_source(volume: &mut Pv, csi: CsiSource) -> Result<(), String> {
+fn set_source(volume: &mut Pv, csi: CsiSource) -> Result<(), VolumeError> {
     let id = &csi.volume_handle;
     let from_id =
-        parts(id).ok_or_else(|| format!("the volume id {id:?} is not of the form GROUP#ACCOUNT#SHARE"));
+        parts(id).ok_or_else(|| VolumeError::IdForm { id: id.clone(), form: "GROUP#ACCOUNT#SHARE" });
     let staged = csi.node_stage_secret_ref.clone().unwrap_or_default();
     let given = |staged: String, name| {
         Some(staged).filter(|text| !text.is_empty()).or_else(|| context_value(&csi, name))
@@ -47,7 +48,7 @@ fn set_source(volume: &mut Pv, csi: CsiSource) -> Result<(), String> {
         None => from_id.clone().map(|[_, _, share]| share.into())?,
     };
     if share_name.is_empty() {
-        return Err(format!("the volume id {id:?} names no share"));
+        return Err(VolumeError::NoShare(id.clone()));
     }
     let secret_name = match given(staged.name, "secretname") {
         Some(name) => name,
@@ -64,11 +65,10 @@ fn set_source(volume: &mut Pv, csi: CsiSource) -> Result<(), String> {
     Ok(())
 }
 
-fn volume_id(volume: &Pv, file: &AzureFile) -> Result<String, String> {
+fn volume_id(volume: &Pv, file: &AzureFile) -> Result<String, VolumeIdError> {
     let of_claim = volume.spec.claim_ref.as_ref().map(|claim| &claim.namespace);
     let namespace = file.secret_namespace.as_ref().or(of_claim).filter(|namespace| !namespace.is_empty());
-    let namespace =
-        namespace.ok_or("could not find a secret namespace in the PV's azureFile source or claimRef")?;
+    let namespace = namespace.ok_or(VolumeIdError::NoSecretNamespace)?;
     let account = account(file).unwrap_or(&file.secret_name);
     Ok([resource_group(volume), account, &file.share_name, &volume.metadata.name, namespace].join("#"))
 }

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeSet;
 
+use super::error::ClassError;
 use super::zones::{BETA, CURRENT};
 use crate::model::{AllowedTerm, AllowedValues, Class, Map};
 use crate::plan::parameters::FSTYPE;
 
 /// Removes a parameter in all its spellings, which must agree.
-pub fn take(parameters: &mut Map, name: &str) -> Result<Option<String>, String> {
+pub fn take(parameters: &mut Map, name: &str) -> Result<Option<String>, ClassError> {
     let spellings: Vec<_> = parameters.extract_if(.., |key, _| key.eq_ignore_ascii_case(name)).collect();
     let Some((key, value)) = spellings.first() else { return Ok(None) };
     match spellings.iter().find(|(_, other)| other != value) {
@@ -17,7 +18,7 @@ pub fn take(parameters: &mut Map, name: &str) -> Result<Option<String>, String> 
 }
 
 /// Sets the parameter `key`, which `origin` implies, unless the class itself says otherwise.
-pub fn imply(parameters: &mut Map, origin: &str, key: &str, value: &str) -> Result<(), String> {
+pub fn imply(parameters: &mut Map, origin: &str, key: &str, value: &str) -> Result<(), ClassError> {
     match parameters.insert(key.into(), value.into()) {
         Some(given) if given != value => Err(disagreement(origin, key)),
         _ => Ok(()),
@@ -25,7 +26,7 @@ pub fn imply(parameters: &mut Map, origin: &str, key: &str, value: &str) -> Resu
 }
 
 /// Makes `fstype` the sidecar's parameter rather than the driver's.
-pub fn reserve_fstype(class: &mut Class) -> Result<(), String> {
+pub fn reserve_fstype(class: &mut Class) -> Result<(), ClassError> {
     match take(&mut class.parameters, "fstype")? {
         Some(fstype) => imply(&mut class.parameters, "fstype", FSTYPE, &fstype),
         None => Ok(()),
@@ -33,7 +34,7 @@ pub fn reserve_fstype(class: &mut Class) -> Result<(), String> {
 }
 
 /// Turns the parameter `zone` or `zones` into `allowedTopologies`, and all zone keys into the driver's.
-pub fn translate_zones(class: &mut Class, zone_key: &str) -> Result<(), String> {
+pub fn translate_zones(class: &mut Class, zone_key: &str) -> Result<(), ClassError> {
     let zone = take(&mut class.parameters, "zone")?.map(|zone| vec![zone]);
     let zones = take(&mut class.parameters, "zones")?
         .map(|list| {
@@ -47,11 +48,7 @@ pub fn translate_zones(class: &mut Class, zone_key: &str) -> Result<(), String> 
     }
     if let Some(values) = zone.or(zones) {
         if !class.allowed_topologies.is_empty() {
-            return Err(
-                "cannot simultaneously set allowed topologies and zone/zones parameters; recreate the class \
-                        with one of them"
-                    .into(),
-            );
+            return Err(ClassError::ZonesAndTopologies);
         }
         let match_label_expressions = vec![AllowedValues { key: zone_key.into(), values }];
         class.allowed_topologies.push(AllowedTerm { match_label_expressions });
@@ -70,6 +67,6 @@ pub fn expressions(class: &mut Class) -> impl Iterator<Item = &mut AllowedValues
     class.allowed_topologies.iter_mut().flat_map(|term| &mut term.match_label_expressions)
 }
 
-fn disagreement(one: &str, other: &str) -> String {
-    format!("the parameters {one:?} and {other:?} disagree; recreate the class with one of them")
+fn disagreement(one: &str, other: &str) -> ClassError {
+    ClassError::Disagree(one.into(), other.into())
 }

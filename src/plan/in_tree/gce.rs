@@ -1,9 +1,9 @@
 //! GCE persistent disks.
 
-use super::class;
+use super::error::{VolumeError, VolumeIdError};
 use super::identity::VolumeHandle;
-use super::rules::{Rules, parse_partition};
 use super::zones::{self, BETA, CURRENT, SEPARATOR};
+use super::{Rules, class, parse_partition};
 use crate::model::syntax::is_digits;
 use crate::model::{CsiSource, GceDisk, Map, Pv};
 
@@ -34,10 +34,10 @@ pub const RULES: Rules = Rules {
     },
 };
 
-fn set_source(volume: &mut Pv, csi: CsiSource) -> Result<(), String> {
+fn set_source(volume: &mut Pv, csi: CsiSource) -> Result<(), VolumeError> {
     let id = &csi.volume_handle;
     let pd_name = disk_name(id)
-        .ok_or_else(|| format!("the volume id {id:?} is not of the form projects/P/zones/Z/disks/NAME"))?
+        .ok_or_else(|| VolumeError::IdForm { id: id.clone(), form: "projects/P/zones/Z/disks/NAME" })?
         .into();
     let partition = csi.volume_attributes.get("partition").filter(|partition| !partition.is_empty());
     let partition = partition.map_or(Ok(0), |partition| parse_partition(partition))?;
@@ -56,16 +56,13 @@ fn region_of(zone: &str) -> Option<String> {
 }
 
 /// The middle of a volume id: `zones/ZONE` or `regions/REGION`.
-fn place(labels: &Map) -> Result<String, String> {
+fn place(labels: &Map) -> Result<String, VolumeIdError> {
     let label =
         [BETA, CURRENT].iter().filter_map(|keys| labels.get(keys.zone)).find(|zones| !zones.is_empty());
     match label.map_or(UNSPECIFIED, String::as_str) {
-        zones if zones.contains(SEPARATOR) => match zones::sole_region(zones.split(SEPARATOR), region_of) {
-            Ok(region) => Ok(format!("regions/{region}")),
-            Err(cause) => {
-                Err(format!("failed to get region from zones: {cause}; correct the PV's zone label"))
-            }
-        },
+        zones if zones.contains(SEPARATOR) => {
+            Ok(format!("regions/{}", zones::sole_region(zones.split(SEPARATOR), region_of)?))
+        }
         zone => Ok(format!("zones/{zone}")),
     }
 }

@@ -3,18 +3,18 @@
 mod aws;
 mod azure_disk;
 mod azure_file;
-mod cinder;
 mod class;
+mod error;
 mod gce;
 mod identity;
-mod portworx;
-mod rules;
+mod plain;
 mod vsphere;
 mod zones;
 
+use self::error::{ClassError, VolumeError};
+pub use self::error::{TranslateError, VolumeIdError};
 pub use self::identity::VolumeHandle;
-use self::rules::Rules;
-use crate::model::{Class, Pv, SelectorTerm, VolumeSource};
+use crate::model::{Class, CsiSource, Map, Pv, SelectorTerm, VolumeSource};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Plugin {
@@ -25,6 +25,26 @@ pub enum Plugin {
     Cinder,
     Vsphere,
     Portworx,
+}
+
+/// The terms of a PV's affinity, if it has one.
+type Affinity = Option<Vec<SelectorTerm>>;
+
+/// What each plugin defines.
+struct Rules {
+    driver: &'static str,
+    in_tree_name: &'static str,
+    has_source: fn(&VolumeSource) -> bool,
+    translate_class: fn(&mut Class) -> Result<(), ClassError>,
+    /// Gives a new PV the in-tree source, labels and affinity that stand for this CSI source.
+    set_source: fn(&mut Pv, CsiSource) -> Result<(), VolumeError>,
+    /// `None` if the PV lacks this plugin's source.
+    volume_id: fn(&Pv) -> Option<Result<String, VolumeIdError>>,
+    /// Rewrites a PV's affinity to the driver's keys, given the PV's labels.
+    csi_affinity: Option<fn(&mut Affinity, &Map)>,
+    disk_of_id: fn(&str) -> VolumeHandle,
+    /// Works even where `volume_id` fails, since a PV that cannot be deleted still holds data.
+    disk_of_source: fn(&Pv) -> Option<VolumeHandle>,
 }
 
 impl Plugin {
@@ -52,31 +72,30 @@ impl Plugin {
     }
 
     /// The class as the driver understands it. Its `provisioner` stays the in-tree name.
-    pub fn translate_class(self, class: &Class) -> Result<Class, String> {
+    pub fn translate_class(self, class: &Class) -> Result<Class, TranslateError> {
         let mut class = class.clone();
         (self.rules().translate_class)(&mut class)
-            .map_err(|cause| format!("failed to translate storage class {}: {cause}", class.metadata.name))?;
+            .map_err(|cause| TranslateError::Class { class: class.metadata.name.clone(), cause })?;
         Ok(class)
     }
 
     /// Replaces the CSI source of a new PV with this plugin's.
-    pub fn to_in_tree(self, mut volume: Pv) -> Result<Pv, String> {
-        let csi = volume.spec.source.csi.take().ok_or_else(|| "it has no CSI source".to_owned());
-        csi.and_then(|csi| (self.rules().set_source)(&mut volume, *csi)).map_err(|cause| {
-            format!("failed to translate the volume to a {} PV: {cause}", self.in_tree_name())
-        })?;
+    pub fn to_in_tree(self, mut volume: Pv) -> Result<Pv, TranslateError> {
+        let csi = volume.spec.source.csi.take().ok_or(VolumeError::NoCsiSource);
+        csi.and_then(|csi| (self.rules().set_source)(&mut volume, *csi))
+            .map_err(|cause| TranslateError::Volume { plugin: self.in_tree_name(), cause })?;
         Ok(volume)
     }
 
     /// The id by which the driver deletes the volume behind an in-tree PV, or behind a CSI PV of its own.
-    pub fn volume_id(self, volume: &Pv) -> Result<String, String> {
+    pub fn volume_id(self, volume: &Pv) -> Result<String, VolumeIdError> {
         let source = &volume.spec.source;
         let id = match source.csi.as_ref().filter(|csi| csi.driver == self.driver()) {
             Some(csi) => csi.volume_handle.clone(),
             None => (self.rules().volume_id)(volume).ok_or_else(|| self.foreign_source(source))??,
         };
         if id.is_empty() {
-            return Err(format!("invalid CSI PV: its {} source names no volume", self.in_tree_name()));
+            return Err(VolumeIdError::Empty { plugin: self.in_tree_name() });
         }
         Ok(id)
     }
@@ -105,13 +124,9 @@ impl Plugin {
         (self.rules().disk_of_source)(volume)
     }
 
-    fn foreign_source(self, source: &VolumeSource) -> String {
+    fn foreign_source(self, source: &VolumeSource) -> VolumeIdError {
         let owner = Self::of_source(source).map_or("another plugin", Self::in_tree_name);
-        format!(
-            "invalid CSI PV: its annotations hand it to {}, but its source belongs to {owner}; correct the \
-             annotations",
-            self.driver()
-        )
+        VolumeIdError::OtherPlugin { driver: self.driver(), owner }
     }
 
     fn rules(self) -> &'static Rules {
@@ -120,9 +135,21 @@ impl Plugin {
             Self::Aws => &aws::RULES,
             Self::AzureDisk => &azure_disk::RULES,
             Self::AzureFile => &azure_file::RULES,
-            Self::Cinder => &cinder::RULES,
+            Self::Cinder => &plain::CINDER,
             Self::Vsphere => &vsphere::RULES,
-            Self::Portworx => &portworx::RULES,
+            Self::Portworx => &plain::PORTWORX,
         }
     }
+}
+
+fn parse_partition(text: &str) -> Result<i32, VolumeError> {
+    text.parse().map_err(|_| VolumeError::Partition(text.into()))
+}
+
+/// A non-empty value of the volume context, whose key may be in any case.
+fn context_value(csi: &CsiSource, name: &str) -> Option<String> {
+    let mut context = csi.volume_attributes.iter();
+    context
+        .find(|(key, value)| key.eq_ignore_ascii_case(name) && !value.is_empty())
+        .map(|(_, value)| value.clone())
 }

@@ -1,8 +1,8 @@
 //! vSphere. An in-tree PV knows its disk by path only; nothing here can relate that to the driver's own id.
 
+use super::error::{ClassError, VolumeError};
 use super::identity::VolumeHandle;
-use super::rules::{Affinity, Rules};
-use super::{class, zones};
+use super::{Affinity, Rules, class, zones};
 use crate::model::{Class, CsiSource, Map, Pv, VsphereDisk};
 use crate::plan::parameters::FSTYPE;
 
@@ -36,7 +36,7 @@ pub const RULES: Rules = Rules {
 };
 
 /// Drops every parameter that the in-tree plugin did not know.
-fn translate_class(class: &mut Class) -> Result<(), String> {
+fn translate_class(class: &mut Class) -> Result<(), ClassError> {
     let mut kept = Map::from([("csimigration".into(), "true".into())]);
     let renamed = MIGRATION_PARAMETERS.map(|name| (name, format!("{name}-migrationparam")));
     for (name, key) in renamed.into_iter().chain([("fstype", FSTYPE.into()), (POLICY, POLICY.into())]) {
@@ -47,13 +47,12 @@ fn translate_class(class: &mut Class) -> Result<(), String> {
     Ok(())
 }
 
-fn set_source(volume: &mut Pv, mut csi: CsiSource) -> Result<(), String> {
-    let volume_path =
-        csi.volume_attributes.remove(PATH).filter(|path| !path.is_empty()).ok_or_else(|| {
-            format!(
-                "the driver's reply has no {PATH} in its volume context; turn on CSI migration in the driver"
-            )
-        })?;
+fn set_source(volume: &mut Pv, mut csi: CsiSource) -> Result<(), VolumeError> {
+    let volume_path = csi
+        .volume_attributes
+        .remove(PATH)
+        .filter(|path| !path.is_empty())
+        .ok_or(VolumeError::NoPath(PATH))?;
     volume.spec.source.vsphere_volume = Some(Box::new(VsphereDisk { volume_path, fs_type: csi.fs_type }));
     let keys = zones::keys_in_use(volume.affinity_terms().unwrap_or_default(), &volume.metadata.labels);
     for (from, to) in [(ZONE_KEY, keys.zone), (REGION_KEY, keys.region)] {

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::rules::Affinity;
+use super::Affinity;
+use super::error::{RegionError, VolumeError};
 use crate::model::syntax::is_label_value;
 use crate::model::{Map, Pv, SelectorTerm};
 use crate::plan::affinity::one_of;
@@ -47,14 +48,13 @@ pub fn publish_zones_and_region(
     volume: &mut Pv,
     zone_key: &str,
     region_of: fn(&str) -> Option<String>,
-) -> Result<(), String> {
+) -> Result<(), VolumeError> {
     let keys = publish_zones(volume, zone_key);
     let terms = terms_mut(volume);
     for term in terms.iter_mut() {
         let own = |key| values(std::slice::from_ref(term), key);
         if own(keys.region).is_empty() {
-            let region = sole_region(own(keys.zone).iter().map(String::as_str), region_of)
-                .map_err(|cause| format!("failed to translate topology: {cause}"))?;
+            let region = sole_region(own(keys.zone).iter().map(String::as_str), region_of)?;
             term.match_expressions.push(one_of(keys.region, vec![region]));
         }
     }
@@ -67,13 +67,13 @@ pub fn publish_zones_and_region(
 pub fn sole_region<'a>(
     zones: impl Iterator<Item = &'a str>,
     region_of: fn(&str) -> Option<String>,
-) -> Result<String, String> {
-    let regions = zones.map(|zone| region_of(zone).ok_or_else(|| format!("the zone {zone:?} is malformed")));
+) -> Result<String, RegionError> {
+    let regions = zones.map(|zone| region_of(zone).ok_or_else(|| RegionError::MalformedZone(zone.into())));
     let mut regions = regions.collect::<Result<BTreeSet<_>, _>>()?.into_iter();
     match (regions.next(), regions.next()) {
         (Some(region), None) => Ok(region),
-        (Some(one), Some(other)) => Err(format!("the zones lie in both {one} and {other}")),
-        (None, _) => Err("a topology of the volume names no zone".into()),
+        (Some(one), Some(other)) => Err(RegionError::Several(one, other)),
+        (None, _) => Err(RegionError::NoZone),
     }
 }
 

@@ -1,5 +1,6 @@
 //! The class parameters that name each kind of secret.
 
+use super::SecretError;
 use crate::model::Map;
 
 /// The spellings of one kind's two parameters, the current one first.
@@ -47,32 +48,22 @@ pub fn is_parameter(key: &str) -> bool {
 
 impl Keys {
     /// This kind's own templates, or else the class's default ones.
-    pub fn templates<'a>(&self, parameters: &'a Map) -> Result<Option<Templates<'a>>, String> {
+    pub fn templates<'a>(&self, parameters: &'a Map) -> Result<Option<Templates<'a>>, SecretError> {
         self.own_templates(parameters)
             .transpose()
             .or_else(|| DEFAULT.own_templates(parameters).transpose())
             .transpose()
     }
 
-    fn own_templates<'a>(&self, parameters: &'a Map) -> Result<Option<Templates<'a>>, String> {
-        let lacking = |given: Parameter, missing: &[&str]| {
-            format!(
-                "either name and namespace for a secret specified, Both must be specified: the class has {} but no {}",
-                given.key,
-                missing.join(" or ")
-            )
-        };
+    fn own_templates<'a>(&self, parameters: &'a Map) -> Result<Option<Templates<'a>>, SecretError> {
+        let lacking = |given: Parameter, missing| SecretError::Incomplete { given: given.key, missing };
         match (one_of(self.names, parameters)?, one_of(self.namespaces, parameters)?) {
             (None, None) => Ok(None),
             (Some(name), None) => Err(lacking(name, self.namespaces)),
             (None, Some(namespace)) => Err(lacking(namespace, self.names)),
             (Some(name), Some(namespace)) => {
                 match [name, namespace].iter().find(|each| each.template.is_empty()) {
-                    Some(empty) => Err(format!(
-                        "secrets specified in parameters but value of either namespace or name is empty: give the class \
-                     parameter {} a value",
-                        empty.key
-                    )),
+                    Some(empty) => Err(SecretError::Empty { parameter: empty.key }),
                     None => Ok(Some(Templates { name, namespace })),
                 }
             }
@@ -80,14 +71,13 @@ impl Keys {
     }
 }
 
-fn one_of<'a>(spellings: &[&'static str], parameters: &'a Map) -> Result<Option<Parameter<'a>>, String> {
+fn one_of<'a>(spellings: &[&'static str], parameters: &'a Map) -> Result<Option<Parameter<'a>>, SecretError> {
     let mut given =
         spellings.iter().filter_map(|&key| Some(Parameter { key, template: parameters.get(key)? }));
     match (given.next(), given.next()) {
-        (Some(current), Some(deprecated)) => Err(format!(
-            "secrets specified in parameters with both {:?} and {:?} keys; recreate the class without the first",
-            deprecated.key, current.key
-        )),
+        (Some(current), Some(deprecated)) => {
+            Err(SecretError::TwoSpellings { deprecated: deprecated.key, current: current.key })
+        }
         (only, _) => Ok(only),
     }
 }

@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 pub use self::keys::is_parameter;
 use self::keys::{KINDS, Keys, PROVISIONER, Parameter};
-use self::template::Scope;
+use self::template::{Scope, TemplateError};
 use crate::model::syntax::{is_dns_label, is_dns_subdomain};
-use crate::model::{Key, Map, Meta, SecretReference};
+use crate::model::{HasReason, Key, Map, Meta, Reason, SecretReference};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -30,7 +30,37 @@ pub struct SecretRefs {
     pub controller_modify: Option<SecretReference>,
 }
 
-pub fn resolve(parameters: &Map, volume_name: &str, claim: &Meta) -> Result<SecretRefs, String> {
+/// Why a class's parameters name no Secret.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum SecretError {
+    #[error(
+        "either name and namespace for a secret specified, Both must be specified: the class has {given} but no {}",
+        missing.join(" or ")
+    )]
+    Incomplete { given: &'static str, missing: &'static [&'static str] },
+    #[error(
+        "secrets specified in parameters but value of either namespace or name is empty: give the class parameter \
+         {parameter} a value"
+    )]
+    Empty { parameter: &'static str },
+    #[error(
+        "secrets specified in parameters with both {deprecated:?} and {current:?} keys; recreate the class without \
+         the first"
+    )]
+    TwoSpellings { deprecated: &'static str, current: &'static str },
+    #[error("{cause} (class parameter {parameter})")]
+    Template { parameter: &'static str, cause: TemplateError },
+    #[error("failed to get secretreference for volume {volume}: {cause}")]
+    ForDeletion { volume: String, cause: Box<SecretError> },
+}
+
+impl HasReason for SecretError {
+    fn reason(&self) -> Reason {
+        Reason::Invalid
+    }
+}
+
+pub fn resolve(parameters: &Map, volume_name: &str, claim: &Meta) -> Result<SecretRefs, SecretError> {
     let key = claim.key();
     let [
         provisioner,
@@ -57,9 +87,9 @@ pub fn resolve_for_deletion(
     parameters: &Map,
     volume_name: &str,
     claim: &Key,
-) -> Result<Option<SecretReference>, String> {
+) -> Result<Option<SecretReference>, SecretError> {
     resolve_kind(&PROVISIONER, parameters, volume_name, claim, &Map::new())
-        .map_err(|cause| format!("failed to get secretreference for volume {volume_name}: {cause}"))
+        .map_err(|cause| SecretError::ForDeletion { volume: volume_name.into(), cause: cause.into() })
 }
 
 /// Whether `resolve` could have given these references, whatever the claim's annotations were.
@@ -98,26 +128,24 @@ fn resolve_kind(
     volume_name: &str,
     claim: &Key,
     annotations: &Map,
-) -> Result<Option<SecretReference>, String> {
+) -> Result<Option<SecretReference>, SecretError> {
     let Some(templates) = keys.templates(parameters)? else { return Ok(None) };
     let expand = |is_name, parameter: Parameter| {
         Scope { volume_name, claim, is_name }
             .expand(parameter.template, annotations)
             .and_then(|result| check_syntax(is_name, &result).map(|()| result))
-            .map_err(|cause| format!("{cause} (class parameter {})", parameter.key))
+            .map_err(|cause| SecretError::Template { parameter: parameter.key, cause })
     };
     let namespace = expand(false, templates.namespace)?;
     Ok(Some(SecretReference { name: expand(true, templates.name)?, namespace }))
 }
 
-fn check_syntax(is_name: bool, result: &str) -> Result<(), String> {
-    let rule = match is_name {
-        true if !is_dns_subdomain(result) => {
-            "secret name: use up to 253 lowercase letters, digits, '-' and '.'"
-        }
-        false if !is_dns_label(result) => "namespace name: use up to 63 lowercase letters, digits and '-'",
-        _ => return Ok(()),
-    };
+fn check_syntax(is_name: bool, result: &str) -> Result<(), TemplateError> {
     // An annotation can be far longer than an event.
-    Err(format!("{:?} is not a valid {rule}", result.chars().take(300).collect::<String>()))
+    let start = || result.chars().take(300).collect();
+    match is_name {
+        true if !is_dns_subdomain(result) => Err(TemplateError::InvalidName(start())),
+        false if !is_dns_label(result) => Err(TemplateError::InvalidNamespace(start())),
+        _ => Ok(()),
+    }
 }

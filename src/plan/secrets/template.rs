@@ -10,13 +10,33 @@ pub struct Scope<'a> {
     pub is_name: bool,
 }
 
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum TemplateError {
+    #[error("error resolving value {template:?}: invalid tokens: {tokens:?}; {}", valid_tokens(*is_name))]
+    InvalidTokens { template: String, tokens: Vec<String>, is_name: bool },
+    #[error("{0:?} is not a valid secret name: use up to 253 lowercase letters, digits, '-' and '.'")]
+    InvalidName(String),
+    #[error("{0:?} is not a valid namespace name: use up to 63 lowercase letters, digits and '-'")]
+    InvalidNamespace(String),
+}
+
+fn valid_tokens(is_name: bool) -> &'static str {
+    match is_name {
+        true => {
+            "a name may use ${pv.name}, ${pvc.namespace}, ${pvc.name} and, for an annotation that the claim has, \
+             ${pvc.annotations['KEY']}"
+        }
+        false => "a namespace may use ${pv.name} and ${pvc.namespace}",
+    }
+}
+
 enum Piece<'a> {
     Text(&'a str),
     Token(&'a str),
 }
 
 impl Scope<'_> {
-    pub fn expand(&self, template: &str, annotations: &Map) -> Result<String, String> {
+    pub fn expand(&self, template: &str, annotations: &Map) -> Result<String, TemplateError> {
         let mut result = String::new();
         let mut invalid = Vec::new();
         for piece in pieces(template) {
@@ -26,7 +46,7 @@ impl Scope<'_> {
                     let annotation = || annotations.get(self.annotation_key(token)?).map(String::as_str);
                     match self.fixed_value(token).or_else(annotation) {
                         Some(value) => result.push_str(value),
-                        None => invalid.push(token),
+                        None => invalid.push(token.into()),
                     }
                 }
             }
@@ -34,14 +54,11 @@ impl Scope<'_> {
         if invalid.is_empty() {
             return Ok(result);
         }
-        let valid = match self.is_name {
-            true => {
-                "a name may use ${pv.name}, ${pvc.namespace}, ${pvc.name} and, for an annotation that the claim \
-                 has, ${pvc.annotations['KEY']}"
-            }
-            false => "a namespace may use ${pv.name} and ${pvc.namespace}",
-        };
-        Err(format!("error resolving value {template:?}: invalid tokens: {invalid:?}; {valid}"))
+        Err(TemplateError::InvalidTokens {
+            template: template.into(),
+            tokens: invalid,
+            is_name: self.is_name,
+        })
     }
 
     /// Whether some annotations would make the template expand to `result`.

@@ -1,21 +1,16 @@
 //! What a new volume is filled from, and whether its claim may read that.
 
 mod clone;
-mod grant;
-mod protection;
 mod reference;
 mod snapshot;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::clone::{clone_handle, source_volume_name};
-pub use self::grant::check_grants;
-pub use self::protection::may_outlast;
-pub use self::reference::foreign_namespace;
+pub use self::clone::{CloneError, clone_handle, source_volume_name};
 use self::reference::{CLAIM_KIND, Named, SNAPSHOT_KIND};
-pub use self::snapshot::{content_name, snapshot_handle};
-use crate::model::Capabilities;
-use crate::model::{Claim, Key, Kind, names};
+pub use self::reference::{check_grants, foreign_namespace, may_outlast};
+pub use self::snapshot::{RestoreError, content_name, snapshot_handle};
+use crate::model::{Capabilities, Claim, HasReason, Key, Kind, Reason, names};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -68,34 +63,56 @@ pub fn used_by(claim: &Claim) -> Option<Source> {
     reference::all(claim).find_map(|named| Source::of(&named))
 }
 
+/// Why a claim's data source can never be used as it is written.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum SourceError {
+    #[error(
+        "dataSourceRef namespace specified but the CrossNamespaceVolumeDataSource feature is disabled: recreate the \
+         claim without that namespace, or turn that feature gate on in the provisioner"
+    )]
+    GateOff,
+    #[error("the PVC source not found for PVC {claim}: its data source has no name")]
+    Unnamed { claim: String },
+    #[error(
+        "the PVC source does not belong to the right APIGroup: recreate the claim with apiGroup {} in its data \
+         source",
+        names::SNAPSHOT_GROUP
+    )]
+    WrongGroup,
+    #[error(
+        "CSI driver does not support snapshot restore: controller CREATE_DELETE_SNAPSHOT capability is not reported"
+    )]
+    CannotRestore,
+    #[error(
+        "CSI driver does not support clone operations: controller CLONE_VOLUME capability is not reported"
+    )]
+    CannotClone,
+}
+
+impl HasReason for SourceError {
+    fn reason(&self) -> Reason {
+        Reason::Invalid
+    }
+}
+
 /// Grants are left to `check_grants`.
-pub fn classify(claim: &Claim, cross_namespace_gate: bool, driver: &Capabilities) -> Result<Content, String> {
+pub fn classify(
+    claim: &Claim,
+    cross_namespace_gate: bool,
+    driver: &Capabilities,
+) -> Result<Content, SourceError> {
     let Some(named) = reference::all(claim).next() else { return Ok(Content::Empty) };
     if named.has_namespace && !cross_namespace_gate {
-        return Err("dataSourceRef namespace specified but the CrossNamespaceVolumeDataSource feature is disabled: \
-                    recreate the claim without that namespace, or turn that feature gate on in the provisioner"
-            .into());
+        return Err(SourceError::GateOff);
     }
     if named.name.is_empty() {
-        return Err(format!(
-            "the PVC source not found for PVC {}: its data source has no name",
-            claim.metadata.name
-        ));
+        return Err(SourceError::Unnamed { claim: claim.metadata.name.clone() });
     }
-    let lacking = |what, capability| {
-        Err(format!("CSI driver does not support {what}: controller {capability} capability is not reported"))
-    };
     match Source::of(&named) {
         None => Ok(Content::Populator),
-        Some(Source::Snapshot(_)) if named.group.is_empty() => Err(format!(
-            "the PVC source does not belong to the right APIGroup: recreate the claim with apiGroup {} in its data \
-             source",
-            names::SNAPSHOT_GROUP
-        )),
-        Some(Source::Snapshot(_)) if !driver.snapshots => {
-            lacking("snapshot restore", "CREATE_DELETE_SNAPSHOT")
-        }
-        Some(Source::Claim(_)) if !driver.clones => lacking("clone operations", "CLONE_VOLUME"),
+        Some(Source::Snapshot(_)) if named.group.is_empty() => Err(SourceError::WrongGroup),
+        Some(Source::Snapshot(_)) if !driver.snapshots => Err(SourceError::CannotRestore),
+        Some(Source::Claim(_)) if !driver.clones => Err(SourceError::CannotClone),
         Some(source) => Ok(Content::From(source)),
     }
 }

@@ -1,6 +1,6 @@
-//! The two fields in which a claim can name its source.
+//! Which source a claim names, and whether it may read it: from another namespace, or while it is being deleted.
 
-use crate::model::{Claim, Key};
+use crate::model::{Claim, Grant, GrantParty, HasReason, Key, Meta, Reason};
 
 pub const CLAIM_KIND: &str = "PersistentVolumeClaim";
 pub const SNAPSHOT_KIND: &str = "VolumeSnapshot";
@@ -38,11 +38,61 @@ pub fn all(claim: &Claim) -> impl Iterator<Item = Named<'_>> {
 }
 
 /// The claim's source, if it lies in another namespace.
-pub fn foreign(claim: &Claim) -> Option<Named<'_>> {
+fn foreign(claim: &Claim) -> Option<Named<'_>> {
     all(claim).next().filter(|named| named.namespace != claim.metadata.namespace)
 }
 
 /// The namespace in which a ReferenceGrant must allow this claim, if it needs one.
 pub fn foreign_namespace(claim: &Claim) -> Option<&str> {
     foreign(claim).map(|named| named.namespace)
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error(
+    "accessing {key} of {kind} dataSource from {claim} isn't allowed: namespace {} needs a ReferenceGrant from \
+     {CLAIM_KIND} in {} to that source",
+    key.namespace, claim.namespace
+)]
+pub struct GrantError {
+    kind: String,
+    key: Key,
+    claim: Key,
+}
+
+impl HasReason for GrantError {
+    fn reason(&self) -> Reason {
+        Reason::Source
+    }
+}
+
+pub fn check_grants(claim: &Claim, grants: &[Grant]) -> Result<(), GrantError> {
+    let Some(source) = foreign(claim) else { return Ok(()) };
+    let is_claim = |from: &GrantParty| {
+        from.group.is_empty() && from.kind == CLAIM_KIND && from.namespace == claim.metadata.namespace
+    };
+    let is_source = |to: &GrantParty| {
+        to.group == source.group && to.kind == source.kind && (to.name.is_empty() || to.name == source.name)
+    };
+    let allows = |grant: &Grant| {
+        grant.metadata.namespace == source.namespace
+            && grant.spec.from.iter().any(is_claim)
+            && grant.spec.to.iter().any(is_source)
+    };
+    if grants.iter().any(allows) {
+        return Ok(());
+    }
+    Err(GrantError { kind: source.kind.into(), key: source.key(), claim: claim.metadata.key() })
+}
+
+/// Whether the claim came before the source's deletion, if there is one. A later claim neither reads the source
+/// nor holds it, or a stream of new claims could keep it for ever.
+pub fn may_outlast(claim: &Meta, source: &Meta) -> bool {
+    source
+        .deletion_timestamp
+        .is_none_or(|deleted| claim.creation_timestamp.is_some_and(|created| created < deleted))
+}
+
+/// Without its finalizer, a deleting source can vanish in the middle of the copy.
+pub fn is_readable(claim: &Meta, source: &Meta, finalizer: &str) -> bool {
+    !source.is_deleting() || (source.has_finalizer(finalizer) && may_outlast(claim, source))
 }

@@ -1,8 +1,9 @@
 use super::{allowed, fails, map};
 use crate::model::Class;
 use crate::plan::in_tree::Plugin::{self, *};
+use crate::plan::in_tree::TranslateError;
 
-fn translate(plugin: Plugin, parameters: &str, terms: &[&str]) -> Result<Class, String> {
+fn translate(plugin: Plugin, parameters: &str, terms: &[&str]) -> Result<Class, TranslateError> {
     plugin.translate_class(&class(plugin, parameters, terms))
 }
 

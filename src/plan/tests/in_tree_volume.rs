@@ -3,6 +3,7 @@ use serde_json::{Value, json};
 use super::{fails, map, record, selector};
 use crate::model::{Pv, SelectorTerm};
 use crate::plan::in_tree::Plugin::{self, *};
+use crate::plan::in_tree::TranslateError;
 
 const GCE_ID: &str = "projects/p/zones/z/disks/d";
 const AZURE_ID: &str = "/subscriptions/s/resourceGroups/g/providers/Microsoft.Compute/disks/d";
@@ -32,7 +33,7 @@ fn volume(mut spec: Value, labels: &str, terms: &str) -> Pv {
     record(json!({"metadata": {"name": "pv", "labels": map(&long(labels))}, "spec": spec}))
 }
 
-fn created(plugin: Plugin, id: &str, context: &str, terms: &str) -> Result<Pv, String> {
+fn created(plugin: Plugin, id: &str, context: &str, terms: &str) -> Result<Pv, TranslateError> {
     let csi =
         json!({"volumeHandle": id, "fsType": "ext4", "readOnly": true, "volumeAttributes": map(context)});
     plugin.to_in_tree(volume(json!({"csi": csi}), "", terms))

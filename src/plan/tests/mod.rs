@@ -11,7 +11,7 @@ mod secrets;
 mod source;
 mod topology;
 
-use std::fmt::Debug;
+use std::fmt::{Debug, Display};
 
 use proptest::test_runner::{Config, RngSeed};
 use serde::de::DeserializeOwned;
@@ -62,8 +62,8 @@ fn allowed(terms: &[&str]) -> Vec<AllowedTerm> {
 }
 
 #[track_caller]
-fn fails<T: Debug>(result: Result<T, String>, phrases: &[&str]) {
-    let message = result.expect_err(&format!("expected {phrases:?}"));
+fn fails<T: Debug>(result: Result<T, impl Display>, phrases: &[&str]) {
+    let message = result.expect_err(&format!("expected {phrases:?}")).to_string();
     for phrase in phrases {
         assert!(message.contains(phrase), "{message:?} lacks {phrase:?}");
     }

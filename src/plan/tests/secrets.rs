@@ -3,7 +3,9 @@ use serde_json::json;
 
 use super::{fails, map, record, seeded};
 use crate::model::{Map, Meta, SecretReference};
-use crate::plan::secrets::{SecretRefs, fits, provisioner_parameter, resolve, resolve_for_deletion};
+use crate::plan::secrets::{
+    SecretError, SecretRefs, fits, provisioner_parameter, resolve, resolve_for_deletion,
+};
 
 fn claim() -> Meta {
     record(
@@ -24,7 +26,7 @@ fn secret(namespace: &str, name: &str) -> Option<SecretReference> {
     Some(SecretReference { namespace: namespace.into(), name: name.into() })
 }
 
-fn provisioner(parameters: &Map) -> Result<Option<SecretReference>, String> {
+fn provisioner(parameters: &Map) -> Result<Option<SecretReference>, SecretError> {
     resolve(parameters, "pv-1", &claim()).map(|refs| refs.provisioner)
 }
 

@@ -3,7 +3,7 @@ use serde_json::{Value, json};
 
 use super::{fails, record};
 use crate::model::Capabilities;
-use crate::model::names::{CLONE_FINALIZER, SNAPSHOT_FINALIZER, SNAPSHOT_GROUP};
+use crate::model::names::{BETA_STORAGE_CLASS, CLONE_FINALIZER, SNAPSHOT_FINALIZER, SNAPSHOT_GROUP};
 use crate::model::{Claim, Key};
 use crate::plan::source::*;
 
@@ -45,13 +45,13 @@ fn part<T: DeserializeOwned>(edits: &Value, name: &str) -> T {
     record(world(edits)[name].take())
 }
 
-fn restore(edits: Value, prevent_mode_conversion: bool) -> Result<String, String> {
+fn restore(edits: Value, prevent_mode_conversion: bool) -> Result<String, RestoreError> {
     let (claim, snapshot) = (part(&edits, "claim"), part(&edits, "snapshot"));
     assert_eq!(content_name(&claim, &snapshot)?, "content");
     snapshot_handle(&claim, &snapshot, &part(&edits, "content"), "ours", prevent_mode_conversion)
 }
 
-fn clone(edits: Value) -> Result<String, String> {
+fn clone(edits: Value) -> Result<String, CloneError> {
     let (claim, source) = (part(&edits, "claim"), part(&edits, "source"));
     assert_eq!(source_volume_name(&claim, &source)?, "pv");
     clone_handle(&claim, &source, part::<Option<_>>(&edits, "volume").as_ref(), "ours")
@@ -191,6 +191,15 @@ fn a_clone_names_the_check_that_failed() {
         (json!({"volume.status.phase": "Released"}), "Released"),
     ] {
         fails(clone(edits), &["claim in dataSource not bound or invalid", cause]);
+    }
+}
+
+#[test]
+fn the_beta_annotation_gives_either_side_of_a_clone_its_class() {
+    for side in ["source", "claim"] {
+        let edits = json!({format!("{side}.spec.storageClassName"): null,
+            format!("{side}.metadata.annotations"): {BETA_STORAGE_CLASS: "fast"}});
+        assert_eq!(clone(edits), Ok("handle".into()), "{side}");
     }
 }
 

@@ -3,8 +3,8 @@ use proptest::prelude::*;
 use super::{allowed, fails, map, seeded};
 use crate::model::Map;
 use crate::plan::topology::{
-    Nodes, Segment, Segments, TopologyInputs, TopologyRequirement, allows, place, place_locally, sorted,
-    term_of,
+    Nodes, Segment, Segments, TopologyError, TopologyInputs, TopologyRequirement, allows, place,
+    place_locally, sorted, term_of,
 };
 
 const PREFIX: &str = "error generating accessibility requirements: ";
@@ -63,11 +63,11 @@ impl Nodes for Cluster {
 const ANY: TopologyInputs =
     TopologyInputs { claim_name: "testpvc", node: None, allowed: &[], strict: false, immediate: true };
 
-fn on(node: &str, strict: bool, terms: &[&str]) -> Result<Option<TopologyRequirement>, String> {
+fn on(node: &str, strict: bool, terms: &[&str]) -> Result<Option<TopologyRequirement>, TopologyError> {
     place(&TopologyInputs { node: Some(node), strict, allowed: &allowed(terms), ..ANY }, &Cluster::usual())
 }
 
-fn placed(requisite: &[&str], first: usize) -> Result<Option<TopologyRequirement>, String> {
+fn placed(requisite: &[&str], first: usize) -> Result<Option<TopologyRequirement>, TopologyError> {
     Ok(Some(TopologyRequirement {
         requisite: requisite.iter().map(|term| term_of(&map(term))).collect(),
         first,

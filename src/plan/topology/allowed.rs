@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::term::{Segment, Segments, sorted};
+use super::Cause;
+use super::segment::{Segment, Segments, sorted};
 use crate::model::{AllowedTerm, Map};
 
-const MAX_TERMS: usize = 100_000;
+pub const MAX_TERMS: usize = 100_000;
 /// Bounds memory where the terms are few enough but each has very many keys.
-const MAX_PAIRS: usize = 10 * MAX_TERMS;
+pub const MAX_PAIRS: usize = 10 * MAX_TERMS;
 
 /// The values that one term allows for each of its keys.
 type Choices<'a> = BTreeMap<&'a str, Vec<&'a str>>;
@@ -37,16 +38,13 @@ pub fn unusable_keys(allowed: &[AllowedTerm], reported: &[String]) -> Option<Str
 }
 
 /// Every combination of values of every term.
-pub fn expand(allowed: &[AllowedTerm]) -> Result<Segments, String> {
+pub fn expand(allowed: &[AllowedTerm]) -> Result<Segments, Cause> {
     let choices: Vec<_> = allowed.iter().map(choices).filter(|choices| combinations(choices) > 0).collect();
     let total = |size: fn(&Choices) -> usize| choices.iter().map(size).fold(0, usize::saturating_add);
     if total(combinations) > MAX_TERMS
         || total(|each| combinations(each).saturating_mul(each.len())) > MAX_PAIRS
     {
-        return Err(format!(
-            "the class's allowedTopologies expand to more than {MAX_TERMS} combinations or {MAX_PAIRS} values; \
-             recreate the class with fewer keys or values"
-        ));
+        return Err(Cause::TooManyAllowed);
     }
     Ok(sorted(
         choices.iter().flat_map(|each| (0..combinations(each)).map(|at| combination(each, at))).collect(),

@@ -1,15 +1,15 @@
 //! Where a volume may be made, and where it should be: the accessibility requirements of CreateVolume.
 
 mod allowed;
-mod spread;
-mod term;
+mod segment;
 
+use self::allowed::{MAX_PAIRS, MAX_TERMS};
 pub use self::allowed::{allows, unusable_keys};
-use self::term::covers;
-pub use self::term::{Segment, Segments, describe, sorted, term_of};
+use self::segment::covers;
+pub use self::segment::{Segment, Segments, describe, sorted, term_of};
 use crate::model::csi;
 use crate::model::syntax::is_label_key;
-use crate::model::{AllowedTerm, Map};
+use crate::model::{AllowedTerm, HasReason, Map, Reason};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct TopologyRequirement {
@@ -47,6 +47,62 @@ pub struct TopologyInputs<'a> {
     pub immediate: bool,
 }
 
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("error generating accessibility requirements: {0}")]
+pub struct TopologyError(pub Cause);
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Cause {
+    #[error(
+        "no topology key found for node {node}: the driver has VOLUME_ACCESSIBILITY_CONSTRAINTS, but its NodeGetInfo \
+         reply has no topology; check the driver's configuration"
+    )]
+    NoLocalSegment { node: String },
+    #[error(
+        "no topology key found for node {node}: the driver is not registered on that node, and is on {registered} of \
+         {all} nodes; check the node plugin there"
+    )]
+    NotRegistered { node: String, registered: usize, all: usize },
+    #[error(
+        "no topology key found for node {node}: the driver registered on that node without topology keys; check the \
+         node plugin there"
+    )]
+    NoKeysOnNode { node: String },
+    #[error(
+        "topology labels from selected node {node} does not match topology keys from CSINode {keys:?}: the Node \
+         needs a label for each; restart the node plugin there to have them set again"
+    )]
+    NodeUnlabelled { node: String, keys: Vec<String> },
+    #[error(
+        "topology {} from selected node {node:?} is not in {list}: {}",
+        describe(segment),
+        unusable_keys.as_deref().unwrap_or("run the pod on a node that the class allows, or use another class")
+    )]
+    NodeNotAllowed { node: String, segment: Segment, list: &'static str, unusable_keys: Option<String> },
+    #[error(
+        "the class's allowedTopologies expand to more than {MAX_TERMS} combinations or {MAX_PAIRS} values; recreate \
+         the class with fewer keys or values"
+    )]
+    TooManyAllowed,
+    #[error(
+        "no available topology found: no CSINode lists topology keys for the driver, which is on {registered} of \
+         {all} nodes; check the node plugin"
+    )]
+    NoKeys { registered: usize, all: usize },
+    #[error("error parsing topology keys selector: the driver's key {0:?} is not a valid label key")]
+    InvalidKey(String),
+    #[error(
+        "topologyKeys {0:?} were not found on any nodes: restart the node plugin to have the labels set again"
+    )]
+    NoLabelledNodes(Vec<String>),
+}
+
+impl HasReason for TopologyError {
+    fn reason(&self) -> Reason {
+        Reason::Topology
+    }
+}
+
 impl TopologyRequirement {
     pub fn to_csi(&self) -> csi::TopologyRequirement {
         let topology = |term: &Segment| csi::Topology { segments: term.iter().cloned().collect() };
@@ -62,115 +118,95 @@ impl TopologyRequirement {
 }
 
 /// `None` leaves the place to the driver.
-pub fn place(wish: &TopologyInputs, nodes: &dyn Nodes) -> Result<Option<TopologyRequirement>, String> {
-    match wish.node {
-        Some(node) => place_by_node(wish, node, nodes),
-        None => place_anywhere(wish, nodes),
+pub fn place(
+    inputs: &TopologyInputs,
+    nodes: &dyn Nodes,
+) -> Result<Option<TopologyRequirement>, TopologyError> {
+    match inputs.node {
+        Some(node) => place_by_node(inputs, node, nodes),
+        None => place_anywhere(inputs, nodes),
     }
-    .map_err(with_prefix)
+    .map_err(TopologyError)
 }
 
 /// In node deployment, where the only segment known is the driver's own.
-pub fn place_locally(wish: &TopologyInputs, segment: &Map) -> Result<Option<TopologyRequirement>, String> {
-    let node = wish.node.unwrap_or_default();
+pub fn place_locally(
+    inputs: &TopologyInputs,
+    segment: &Map,
+) -> Result<Option<TopologyRequirement>, TopologyError> {
+    let node = inputs.node.unwrap_or_default();
     if segment.is_empty() {
-        return Err(with_prefix(format!(
-            "no topology key found for node {node}: the driver has VOLUME_ACCESSIBILITY_CONSTRAINTS, but its \
-             NodeGetInfo reply has no topology; check the driver's configuration"
-        )));
+        return Err(TopologyError(Cause::NoLocalSegment { node: node.into() }));
     }
-    place_around(wish, node, term_of(segment), |own| [own.clone()].into()).map_err(with_prefix)
-}
-
-fn with_prefix(cause: String) -> String {
-    format!("error generating accessibility requirements: {cause}")
+    place_around(inputs, node, term_of(segment), |own| [own.clone()].into()).map_err(TopologyError)
 }
 
 fn place_by_node(
-    wish: &TopologyInputs,
+    inputs: &TopologyInputs,
     node: &str,
     nodes: &dyn Nodes,
-) -> Result<Option<TopologyRequirement>, String> {
-    let no_keys =
-        |cause| format!("no topology key found for node {node}: {cause}; check the node plugin there");
+) -> Result<Option<TopologyRequirement>, Cause> {
     let keys = match nodes.keys(node) {
         None => {
-            return Err(no_keys(format!(
-                "the driver is not registered on that node, and {}",
-                presence(nodes)
-            )));
+            let (registered, all) = nodes.registered();
+            return Err(Cause::NotRegistered { node: node.into(), registered, all });
         }
-        Some([]) => return Err(no_keys("the driver registered on that node without topology keys".into())),
+        Some([]) => return Err(Cause::NoKeysOnNode { node: node.into() }),
         Some(keys) => keys,
     };
-    let own = nodes.term(node, keys).ok_or_else(|| {
-        format!(
-            "topology labels from selected node {node} does not match topology keys from CSINode {keys:?}: the Node \
-             needs a label for each; restart the node plugin there to have them set again"
-        )
-    })?;
-    place_around(wish, node, own, |_| nodes.cluster(keys))
+    let own = nodes
+        .term(node, keys)
+        .ok_or_else(|| Cause::NodeUnlabelled { node: node.into(), keys: keys.into() })?;
+    place_around(inputs, node, own, |_| nodes.cluster(keys))
 }
 
 /// Prefers the selected node's `own` term. `unrestricted` gives the terms for a class that allows any.
 fn place_around(
-    wish: &TopologyInputs,
+    inputs: &TopologyInputs,
     node: &str,
     own: Segment,
     unrestricted: impl FnOnce(&Segment) -> Segments,
-) -> Result<Option<TopologyRequirement>, String> {
-    let refusal = |place: &str| {
+) -> Result<Option<TopologyRequirement>, Cause> {
+    let refusal = |list| {
         let keys: Vec<_> = own.iter().map(|(key, _)| key.clone()).collect();
-        let advice = unusable_keys(wish.allowed, &keys)
-            .unwrap_or_else(|| "run the pod on a node that the class allows, or use another class".into());
-        format!("topology {} from selected node {node:?} is not in {place}: {advice}", describe(&own))
+        let unusable_keys = unusable_keys(inputs.allowed, &keys);
+        Cause::NodeNotAllowed { node: node.into(), segment: own.clone(), list, unusable_keys }
     };
-    if wish.strict {
-        if !allows(wish.allowed, &own.iter().cloned().collect()) {
+    if inputs.strict {
+        if !allows(inputs.allowed, &own.iter().cloned().collect()) {
             return Err(refusal("allowed topologies"));
         }
         return Ok(Some(TopologyRequirement { requisite: [own].into(), first: 0 }));
     }
-    let requisite = if wish.allowed.is_empty() { unrestricted(&own) } else { allowed::expand(wish.allowed)? };
-    if requisite.is_empty() && !wish.allowed.is_empty() {
+    let requisite =
+        if inputs.allowed.is_empty() { unrestricted(&own) } else { allowed::expand(inputs.allowed)? };
+    if requisite.is_empty() && !inputs.allowed.is_empty() {
         return Ok(None);
     }
     let first = requisite.iter().position(|term| covers(term, &own)).ok_or_else(|| refusal("requisite"))?;
     Ok(Some(TopologyRequirement { requisite, first }))
 }
 
-fn place_anywhere(wish: &TopologyInputs, nodes: &dyn Nodes) -> Result<Option<TopologyRequirement>, String> {
-    let requisite = match wish.allowed {
-        [] if wish.immediate => whole_cluster(nodes)?,
+fn place_anywhere(inputs: &TopologyInputs, nodes: &dyn Nodes) -> Result<Option<TopologyRequirement>, Cause> {
+    let requisite = match inputs.allowed {
+        [] if inputs.immediate => whole_cluster(nodes)?,
         allowed => allowed::expand(allowed)?,
     };
-    let first = spread::first_choice(wish.claim_name, requisite.len());
+    let first = segment::first_choice(inputs.claim_name, requisite.len());
     Ok((!requisite.is_empty()).then_some(TopologyRequirement { requisite, first }))
 }
 
-fn whole_cluster(nodes: &dyn Nodes) -> Result<Segments, String> {
+fn whole_cluster(nodes: &dyn Nodes) -> Result<Segments, Cause> {
     let keys = nodes.usual_keys().filter(|keys| !keys.is_empty()).ok_or_else(|| {
-        format!(
-            "no available topology found: no CSINode lists topology keys for the driver, which {}; check the node \
-             plugin",
-            presence(nodes)
-        )
+        let (registered, all) = nodes.registered();
+        Cause::NoKeys { registered, all }
     })?;
     if let Some(key) = keys.iter().find(|key| !is_label_key(key)) {
-        return Err(format!(
-            "error parsing topology keys selector: the driver's key {key:?} is not a valid label key"
-        ));
+        return Err(Cause::InvalidKey(key.clone()));
     }
     let terms = nodes.cluster(keys);
     if terms.is_empty() {
-        return Err(format!(
-            "topologyKeys {keys:?} were not found on any nodes: restart the node plugin to have the labels set again"
-        ));
+        return Err(Cause::NoLabelledNodes(keys.into()));
     }
     Ok(terms)
-}
-
-fn presence(nodes: &dyn Nodes) -> String {
-    let (registered, all) = nodes.registered();
-    format!("is on {registered} of {all} nodes")
 }

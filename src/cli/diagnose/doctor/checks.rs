@@ -41,7 +41,11 @@ pub fn driver(config: &Config, handshake: Option<&Result<Capabilities, String>>)
     };
     if let Err(lack) = capabilities.check_provisions() {
         let advice = "point --csi-address at the driver's controller service, not its node plugin.";
-        return Finding::fail("driver", "DriverCannotProvision", lack).fix(Who::Administrator, advice, None);
+        return Finding::fail("driver", "DriverCannotProvision", lack.to_string()).fix(
+            Who::Administrator,
+            advice,
+            None,
+        );
     }
     let features = [
         (true, "provisioning"),

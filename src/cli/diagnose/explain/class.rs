@@ -16,7 +16,7 @@ const LIST_CLASSES: &str = "kubectl get storageclasses";
 pub fn class(claim: &Claim, scene: &Scene) -> Finding {
     let name = claim.class_name();
     if name.is_empty() {
-        return if claim.spec.storage_class_name.is_some() { empty_class() } else { no_class(claim, scene) };
+        return if claim.class().is_some() { empty_class() } else { no_class(claim, scene) };
     }
     let classes = match &scene.classes {
         Ok(classes) => classes,
@@ -35,7 +35,7 @@ pub fn class(claim: &Claim, scene: &Scene) -> Finding {
     if let Err(cause) =
         parameters::for_driver(&class.parameters).and(parameters::fstype(&class.parameters, ""))
     {
-        return invalid(class, &cause);
+        return invalid(class, &cause.to_string());
     }
     let binding = if class.waits_for_consumer() { "once a pod is scheduled" } else { "at once" };
     Finding::ok("class", "ClassFound", format!("{name} exists, and binds {binding}"))

@@ -134,7 +134,7 @@ pub fn node(claim: &Claim, driver: &str, scene: &Scene) -> Option<Finding> {
         immediate: false,
     };
     Some(match topology::place(&wish, nodes) {
-        Err(cause) if has_topology => Finding::fail("node", "TopologyMismatch", cause).fix(
+        Err(cause) if has_topology => Finding::fail("node", "TopologyMismatch", cause.to_string()).fix(
             Who::Administrator,
             "compare the node's labels with its CSINode and the class.",
             format!("kubectl get node,csinode {} -o yaml", quoted(node)),

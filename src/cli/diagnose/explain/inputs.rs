@@ -63,7 +63,7 @@ async fn read_origin(reader: &Reader, claim: &Claim) -> Option<Origin> {
     Some(match source::classify(claim, true, &capable) {
         Ok(Content::Empty) => return None,
         Ok(Content::Populator) => Origin::Populator,
-        Err(cause) => Origin::Invalid(cause),
+        Err(cause) => Origin::Invalid(cause.to_string()),
         Ok(Content::From(Source::Snapshot(key))) => {
             let read = async {
                 let Some(snapshot) = reader.get::<Snapshot>(&key).await? else { return Ok(None) };
@@ -87,7 +87,7 @@ async fn read_origin(reader: &Reader, claim: &Claim) -> Option<Origin> {
 async fn read_secret(reader: &Reader, claim: &Claim, class: &Class, volume: &str) -> Option<NamedSecret> {
     let reference = match secrets::resolve(&class.parameters, volume, &claim.metadata) {
         Ok(references) => references.provisioner?,
-        Err(cause) => return Some(NamedSecret::Invalid(cause)),
+        Err(cause) => return Some(NamedSecret::Invalid(cause.to_string())),
     };
     let key = Key::new(reference.namespace, reference.name);
     let exists = reader.get::<Secret>(&key).await.map(|secret| secret.is_some());

@@ -38,17 +38,19 @@ fn judge_origin(origin: &Origin, claim: &Claim, driver: &str) -> Finding {
         }
         Origin::Snapshot(key, read) => {
             let check = |(snapshot, content): &(Snapshot, Option<SnapshotContent>)| {
-                let name = source::content_name(claim, snapshot)?;
+                let name = source::content_name(claim, snapshot).map_err(|error| error.to_string())?;
                 let content =
                     content.as_ref().ok_or_else(|| format!("there is no snapshotcontent {name}"))?;
                 source::snapshot_handle(claim, snapshot, content, driver, false)
+                    .map_err(|error| error.to_string())
             };
             ("volumesnapshot", key, (**read).as_ref().map(|found| found.as_ref().map(check)))
         }
         Origin::Claim(key, read) => {
             let check = |(original, volume): &(Claim, Option<Pv>)| {
-                source::source_volume_name(claim, original)?;
+                source::source_volume_name(claim, original).map_err(|error| error.to_string())?;
                 source::clone_handle(claim, original, volume.as_ref(), driver)
+                    .map_err(|error| error.to_string())
             };
             ("pvc", key, (**read).as_ref().map(|found| found.as_ref().map(check)))
         }

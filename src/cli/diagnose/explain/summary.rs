@@ -16,7 +16,7 @@ pub fn of(reports: &[(&Claim, Report)], common: &Common) -> Report {
         let (_, claims) = causes.entry((report.reason, claim.class_name())).or_insert((report, Vec::new()));
         claims.push(claim.metadata.key().to_string());
     }
-    let order = [Verdict::ErrorKind, Verdict::Unknown, Verdict::Fine];
+    let order = [Verdict::Fault, Verdict::Unknown, Verdict::Fine];
     let mut causes: Vec<_> = causes.into_values().collect();
     causes.sort_by_key(|(report, claims)| {
         (order.iter().position(|each| *each == report.verdict), usize::MAX - claims.len())
