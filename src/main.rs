@@ -20,7 +20,7 @@ fn main() -> ExitCode {
     let args: Vec<String> =
         std::env::args_os().skip(1).map(|arg| arg.to_string_lossy().into_owned()).collect();
     let env = |name: &str| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned());
-    if let Some(command) = cli::diagnose::command(&args, &env) {
+    if let Some(command) = cli::command(&args, &env) {
         return block_on(command);
     }
     match cli::parse(&args, &env) {

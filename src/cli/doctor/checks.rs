@@ -1,0 +1,170 @@
+//! The checks of `doctor` that need no further reads.
+
+use super::workload::Workload;
+use crate::cli::read::drivers::{Drivers, driver_for, meant_by};
+use crate::cli::read::leases::page_count;
+use crate::cli::read::sidecar::SidecarLeases;
+use crate::cli::report::kubectl;
+use crate::cli::report::words::{count, quoted, some_of};
+use crate::cli::report::{Finding, Who};
+use crate::cluster::ApiResult;
+use crate::cluster::lease_names::LeaseScope;
+use crate::journal::page::Page;
+use crate::model::Capabilities;
+use crate::model::config::{Config, JournalMode};
+use crate::model::{Class, Lease};
+use crate::plan::topology::Nodes;
+
+pub fn flags(config: &Config, origin: &str, workload: Option<&Workload>) -> Vec<Finding> {
+    let place = workload.map(|it| format!("container {} of {}: ", it.container, it.key)).unwrap_or_default();
+    let valid = Finding::ok("flags", "FlagsValid", format!("{place}{origin} and gates are valid"));
+    let notices = config.notices.iter().map(|notice| Finding::warn("flags", "FlagIgnored", notice));
+    [valid].into_iter().chain(notices).collect()
+}
+
+/// `handshake` is `None` away from the pod.
+pub fn driver(config: &Config, handshake: Option<&Result<Capabilities, String>>) -> Finding {
+    let path = config.socket.display();
+    let capabilities = match handshake {
+        None => return Finding::skip("driver", "NotInPod", format!("{path} can be reached only in the pod")),
+        Some(Ok(capabilities)) => capabilities,
+        Some(Err(cause)) => {
+            let advice = "read the log of the driver's container, and check that both containers mount the \
+                          socket's folder and that --csi-address names the driver's socket.";
+            let command = kubectl::list_pods(&config.lease_namespace);
+            return Finding::fail("driver", "DriverUnavailable", cause).fix(
+                Who::Administrator,
+                advice,
+                command,
+            );
+        }
+    };
+    if let Err(lack) = capabilities.check_provisions() {
+        let advice = "point --csi-address at the driver's controller service, not its node plugin.";
+        return Finding::fail("driver", "DriverCannotProvision", lack.to_string()).fix(
+            Who::Administrator,
+            advice,
+            None,
+        );
+    }
+    let features = [
+        (true, "provisioning"),
+        (capabilities.topology, "topology"),
+        (capabilities.attaches, "attaching"),
+        (capabilities.snapshots, "snapshots"),
+        (capabilities.clones, "clones"),
+        (capabilities.modifies, "attributes classes"),
+    ];
+    let has: Vec<&str> = features.into_iter().filter(|(has, _)| *has).map(|(_, name)| name).collect();
+    Finding::ok(
+        "driver",
+        "DriverReady",
+        format!("{} is ready at {path}, with {}", capabilities.name, has.join(", ")),
+    )
+}
+
+pub fn lease(config: &Config, sidecar: &SidecarLeases) -> Vec<Finding> {
+    let name = format!("{}/{}", config.lease_namespace, sidecar.owner.election());
+    let without_leader = match (&config.election, sidecar.leader()) {
+        (Some(_), Some(_)) => return sidecar.findings(),
+        (Some(_), None) => {
+            Finding::warn("lease", "NoLease", format!("no sidecar holds the Lease {name} yet"))
+        }
+        (None, _) => {
+            Finding::skip("lease", "NoElection", "--leader-election is off, so run one replica only")
+        }
+    };
+    [without_leader].into_iter().chain(sidecar.status.iter().flat_map(|_| sidecar.health())).collect()
+}
+
+pub fn journal(config: &Config, owner: &LeaseScope, leases: &[Lease], lacks_rights: bool) -> Finding {
+    const RISK: &str = "a restart in mid-request can leak a volume";
+    let out_of_use = |cause: String| match config.journal {
+        JournalMode::Required => {
+            Finding::fail("journal", "JournalUnusable", format!("{cause}, so claims wait"))
+        }
+        _ => Finding::warn("journal", "JournalUnusable", format!("{cause}, so {RISK}")),
+    };
+    if config.journal == JournalMode::Off {
+        return Finding::warn("journal", "JournalOff", format!("--journal=off, so {RISK}"));
+    }
+    if lacks_rights {
+        return out_of_use("the sidecar may not write its pages".into());
+    }
+    let mut records = Vec::new();
+    let page_at = |index| leases.iter().find(|lease| lease.metadata.name == Some(owner.page(index)));
+    for index in 0..page_at(0).and_then(page_count).unwrap_or(1) {
+        match page_at(index).map(Page::read) {
+            Some(Ok(page)) => records.extend(page.records),
+            Some(Err(why)) => {
+                return out_of_use(format!("the page {} is unusable ({why})", owner.page(index)));
+            }
+            None => {}
+        }
+    }
+    let message = format!("{} in {}", count(records.len(), "open intent"), config.lease_namespace);
+    match records.iter().filter(|record| record.status.parked.is_some()).count() {
+        0 => Finding::ok("journal", "JournalUsable", message),
+        parked => Finding::warn("journal", "IntentParked", format!("{message}, {parked} parked")).fix(
+            Who::Administrator,
+            "see why they are parked.",
+            format!("csi-provisioner intents -n {}", quoted(&config.lease_namespace)),
+        ),
+    }
+}
+
+pub fn classes(driver: &str, classes: &ApiResult<Vec<Class>>, drivers: &Drivers) -> Vec<Finding> {
+    let classes = match classes {
+        Ok(classes) => classes,
+        Err(error) => return vec![Finding::unread("classes", "storage classes", error)],
+    };
+    let (ours, others): (Vec<_>, Vec<_>) =
+        classes.iter().partition(|class| driver_for(&class.provisioner) == driver);
+    let served = match some_of(ours.iter().map(|class| &class.metadata.name)) {
+        names if names.is_empty() => Finding::warn("classes", "NoClass", format!("none names {driver}")),
+        names => Finding::ok("classes", "ClassFound", format!("{driver} serves {names}")),
+    };
+    let installed = drivers.names();
+    let is_misspelt = |class: &&Class| {
+        !installed.contains(&*class.provisioner) && meant_by(&class.provisioner, [driver]).is_some()
+    };
+    let misspelt = others.into_iter().filter(is_misspelt).map(|Class { metadata, provisioner, .. }| {
+        let message = format!("the class {} names {provisioner}; did you mean {driver}?", metadata.name);
+        let advice = format!(
+            "if the class {} is meant for this driver, create it again. Its claims can stay.",
+            metadata.name
+        );
+        Finding::warn("classes", "ProvisionerMisspelt", message).fix(
+            Who::Administrator,
+            advice,
+            kubectl::respell(&metadata.name, driver),
+        )
+    });
+    [served].into_iter().chain(misspelt).collect()
+}
+
+pub fn nodes(driver: &str, drivers: &Drivers) -> Finding {
+    let cache = match drivers.nodes_of(driver) {
+        Ok(cache) => cache,
+        Err(error) => return Finding::unread("nodes", "nodes and CSINodes", &error),
+    };
+    let names = || drivers.nodes.iter().flatten().map(|node| node.metadata.name.as_str());
+    let unregistered: Vec<&str> = names().filter(|node| cache.keys(node).is_none()).collect();
+    let unlabelled =
+        some_of(names().filter(|node| cache.keys(node).is_some_and(|keys| cache.term(node, keys).is_none())));
+    let (all, registered) = (names().count(), names().count() - unregistered.len());
+    let mut message = format!("the driver is registered on {registered} of {}", count(all, "node"));
+    if !unregistered.is_empty() {
+        message += &format!(", not on {}", some_of(&unregistered));
+    }
+    match (unlabelled.is_empty(), unregistered.is_empty() && all > 0) {
+        (true, true) => Finding::ok("nodes", "DriverOnNode", message),
+        (true, false) => Finding::warn("nodes", "DriverNotOnNode", message + "; check the node plugin"),
+        (false, _) => {
+            let message = format!(
+                "{message}; topology labels are missing on {unlabelled}; restart the node plugin there"
+            );
+            Finding::warn("nodes", "TopologyMismatch", message)
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! The RBAC objects that grant some rights and no others.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::json;
+
+use super::account::Account;
+use crate::cluster::Permission;
+use crate::cluster::lease_names::clean;
+use crate::model::{Kind, stable_digest};
+
+const RBAC: &str = "rbac.authorization.k8s.io";
+
+/// Verbs by kind and by the name of the one object, if any.
+type Rules<'a> = BTreeMap<(Kind, Option<&'a str>), BTreeSet<&'a str>>;
+
+/// All text from outside is written as JSON strings, which are YAML too and cannot end the here-document.
+pub fn command<'a>(
+    permissions: impl Iterator<Item = &'a Permission>,
+    account: &Account,
+    driver: Option<&str>,
+) -> String {
+    let mut roles: BTreeMap<Option<&str>, Rules> = BTreeMap::new();
+    for right in permissions {
+        // The journal adds pages as it needs them, so Leases cannot be granted by name.
+        let name = right.name.as_deref().filter(|_| right.kind != Kind::Lease);
+        roles
+            .entry(right.namespace.as_deref())
+            .or_default()
+            .entry((right.kind, name))
+            .or_default()
+            .insert(right.verb);
+    }
+    // With the digest, a later manifest does not take back what an earlier one granted.
+    let digest: String = stable_digest(format!("{account:?}{roles:?}").as_bytes()).chars().take(6).collect();
+    let name = format!("{}-provisioner-{digest}", clean(driver.unwrap_or("csi")).to_lowercase());
+    let objects: Vec<String> =
+        roles.iter().map(|(namespace, rules)| role(&name, *namespace, rules, account)).collect();
+    format!("kubectl apply -f - <<'EOF'\n{}EOF", objects.join("---\n"))
+}
+
+fn role(name: &str, namespace: Option<&str>, rules: &Rules, account: &Account) -> String {
+    let kind = if namespace.is_some() { "Role" } else { "ClusterRole" };
+    let place = namespace.map(|namespace| format!("  namespace: {}\n", json!(namespace))).unwrap_or_default();
+    let name = json!(name);
+    let head =
+        |kind: &str| format!("apiVersion: {RBAC}/v1\nkind: {kind}\nmetadata:\n  name: {name}\n{place}");
+    let rule = |((kind, object), verbs): (&(Kind, Option<&str>), &BTreeSet<&str>)| {
+        let (resource, verbs) = (kind.resource(), Vec::from_iter(verbs.iter().copied()).join(", "));
+        let only = object.map(|name| format!("  resourceNames: [{}]\n", json!(name))).unwrap_or_default();
+        format!(
+            "- apiGroups: [{}]\n  resources: [{}]\n{only}  verbs: [{verbs}]\n",
+            json!(resource.group),
+            resource.plural
+        )
+    };
+    let subject = match account {
+        Account::Service(key) => {
+            format!(
+                "- kind: ServiceAccount\n  name: {}\n  namespace: {}\n",
+                json!(key.name),
+                json!(key.namespace)
+            )
+        }
+        Account::User(user) => format!("- kind: User\n  apiGroup: {RBAC}\n  name: {}\n", json!(user)),
+    };
+    format!(
+        "{}rules:\n{}---\n{}roleRef:\n  apiGroup: {RBAC}\n  kind: {kind}\n  name: {name}\nsubjects:\n{subject}",
+        head(kind),
+        rules.iter().map(rule).collect::<String>(),
+        head(&format!("{kind}Binding")),
+    )
+}

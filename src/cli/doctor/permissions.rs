@@ -1,0 +1,187 @@
+//! Which rights the sidecar's account lacks, and what each of them costs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::future::join_all;
+
+use super::account::Account;
+use super::manifest;
+use crate::cli::read::Reader;
+use crate::cli::read::drivers::{Drivers, driver_for};
+use crate::cli::report::words::some_of;
+use crate::cli::report::{Finding, Who};
+use crate::cluster::lease_names::LeaseScope;
+use crate::cluster::needs::{RequiredPermission, needs};
+use crate::cluster::{ApiResult, Backend, ErrorKind, Permission};
+use crate::model::Capabilities;
+use crate::model::config::{Capacity, Config};
+use crate::model::{Class, Kind, Meta};
+use crate::plan::secrets;
+use crate::plan::topology::Nodes;
+
+/// The cost of a right that is required or useless, depending on a driver that we could not ask.
+const PERHAPS_ALL: &str = "all provisioning, if the driver has topology or attaches volumes";
+
+pub fn wanted(
+    config: &Config,
+    owner: Option<&LeaseScope>,
+    capabilities: Option<&Capabilities>,
+    drivers: &Drivers,
+    classes: &[Class],
+) -> Vec<RequiredPermission> {
+    let name = owner.map(|owner| owner.driver.clone()).unwrap_or_default();
+    let topology = drivers.nodes_of(&name).is_ok_and(|nodes| nodes.usual_keys().is_some());
+    let plainest = Capabilities { name: name.clone(), topology, ..Capabilities::default() };
+    let mut wanted = needs(config, capabilities.unwrap_or(&plainest));
+    if capabilities.is_none() {
+        let doubtful = needs(config, &Capabilities { topology: true, attaches: true, ..plainest });
+        let doubtful = doubtful.into_iter().filter(|need| !wanted.contains(need)).collect::<Vec<_>>();
+        wanted.extend(
+            doubtful.into_iter().map(|need| RequiredPermission { feature: Some(PERHAPS_ALL), ..need }),
+        );
+    }
+    let served = classes.iter().filter(|class| driver_for(&class.provisioner) == name);
+    let secrets: BTreeSet<Permission> = served.filter_map(fixed_secret).collect();
+    wanted.extend(
+        secrets
+            .into_iter()
+            .map(|right| RequiredPermission { right, feature: Some("the classes that name that Secret") }),
+    );
+    wanted
+}
+
+/// The right to read the class's provisioner Secret, unless that differs from claim to claim.
+fn fixed_secret(class: &Class) -> Option<Permission> {
+    let for_claim = |name: &str| {
+        let claim = Meta { name: name.into(), namespace: name.into(), ..Meta::default() };
+        secrets::resolve(&class.parameters, name, &claim).ok()?.provisioner
+    };
+    let secret = for_claim("a").filter(|secret| for_claim("b").as_ref() == Some(secret))?;
+    Some(Permission {
+        namespace: Some(secret.namespace),
+        name: Some(secret.name),
+        ..Permission::new("get", Kind::Secret)
+    })
+}
+
+/// The rights that `wanted` cannot name.
+pub fn unchecked(
+    config: &Config,
+    owner: Option<&LeaseScope>,
+    capabilities: Option<&Capabilities>,
+    classes: &[Class],
+) -> Vec<Finding> {
+    let mut skips = Vec::new();
+    if capabilities.is_none() {
+        let why = "those for snapshots and attributes classes depend on the driver's capabilities";
+        skips.push(Finding::skip("rights", "CapabilitiesUnknown", why));
+    }
+    if let Some(Capacity { namespace, owner: Some((_, level)), .. }) = &config.capacity {
+        let above = if *level > 1 { ", and on each controller below the owner (replicasets)" } else { "" };
+        let why = format!("finding the capacity objects' owner needs get on pods in {namespace}{above}");
+        skips.push(Finding::skip("rights", "OwnerUnchecked", why));
+    }
+    let varies = |class: &&Class| {
+        owner.is_some_and(|owner| owner.driver == driver_for(&class.provisioner))
+            && secrets::provisioner_parameter(&class.parameters).is_some()
+            && fixed_secret(class).is_none()
+    };
+    let names = some_of(classes.iter().filter(varies).map(|class| &class.metadata.name));
+    if !names.is_empty() {
+        skips.push(Finding::skip(
+            "rights",
+            "SecretVaries",
+            format!("the Secret of {names} differs from claim to claim"),
+        ));
+    }
+    skips
+}
+
+/// Cuts from the sidecar's own status the list of rights that `findings` has already given.
+pub fn without_repeating(finding: Finding) -> Option<Finding> {
+    match finding.reason {
+        "RightsMissing" => Some(Finding { message: "it reports missing rights too".into(), ..finding }),
+        _ => (!finding.message.starts_with("optional rights")).then_some(finding),
+    }
+}
+
+/// Asks about `account`, or else about ourselves.
+pub async fn lacking(
+    reader: &Reader,
+    wanted: Vec<RequiredPermission>,
+    account: Option<&Account>,
+) -> Result<Vec<RequiredPermission>, Finding> {
+    let ask = async |need: &RequiredPermission| match account {
+        Some(account) => account.may(reader, &need.right).await,
+        None => reader.in_time(reader.client.may(&need.right)).await,
+    };
+    let answers: ApiResult<Vec<bool>> = join_all(wanted.iter().map(ask)).await.into_iter().collect();
+    let answers = answers.map_err(|error| match error.kind {
+        ErrorKind::Forbidden => Finding::unknown(
+            "rights",
+            "Forbidden",
+            "you may not create access reviews for the sidecar's account",
+        ),
+        _ => Finding::unread("rights", "the sidecar's rights", &error),
+    })?;
+    Ok(wanted.into_iter().zip(answers).filter(|(_, is_held)| !is_held).map(|(need, _)| need).collect())
+}
+
+pub fn lost_cluster_role(lacks: &[RequiredPermission]) -> bool {
+    lacks.iter().any(|need| need.right == Permission::new("create", Kind::Pv))
+}
+
+pub fn lost_journal(lacks: &[RequiredPermission], owner: &LeaseScope) -> bool {
+    let is_for_page = |right: &Permission| right.name.as_ref().is_none_or(|name| *name == owner.page(0));
+    lacks.iter().any(|need| need.right.kind == Kind::Lease && is_for_page(&need.right))
+}
+
+/// One finding for each cost. All of them have the same fix.
+pub fn findings(
+    config: &Config,
+    lacks: &[RequiredPermission],
+    account: Option<&Account>,
+    owner: Option<&LeaseScope>,
+) -> Vec<Finding> {
+    if lacks.is_empty() {
+        return vec![Finding::ok("rights", "RightsHeld", "the sidecar has every right that was checked")];
+    }
+    let mut by_cost: BTreeMap<(Option<&str>, bool), Vec<&Permission>> = BTreeMap::new();
+    for RequiredPermission { right, feature } in lacks {
+        by_cost.entry((*feature, right.kind == Kind::Lease)).or_default().push(right);
+    }
+    let driver = owner.map(|owner| owner.driver.as_str());
+    let command =
+        account.map(|account| manifest::command(lacks.iter().map(|need| &need.right), account, driver));
+    let advice = match command {
+        Some(_) => "apply these rules. Their name is new, so they overwrite nothing. No restart is needed.",
+        None => "grant these rights. With --from, doctor prints the manifest.",
+    };
+    let finding = |((feature, is_lease), permissions): ((Option<&str>, bool), Vec<&Permission>)| {
+        let permissions = format!("the sidecar may not {}", sentence(&permissions));
+        let finding = match feature {
+            None if is_lease && config.election.is_some() => {
+                Finding::fail("rights", "LeaseRightsMissing", format!("nobody can lead: {permissions}"))
+            }
+            None => Finding::fail("rights", "RightsMissing", permissions),
+            Some(feature) => Finding::warn(
+                "rights",
+                "OptionalRightsMissing",
+                format!("{permissions}. This costs {feature}"),
+            ),
+        };
+        finding.fix(Who::Administrator, advice, command.clone())
+    };
+    by_cost.into_iter().map(finding).collect()
+}
+
+/// As in `list, watch nodes; get secrets in namespace a`.
+fn sentence(permissions: &[&Permission]) -> String {
+    let mut verbs: BTreeMap<Permission, BTreeSet<&str>> = BTreeMap::new();
+    for right in permissions {
+        verbs.entry(Permission { verb: "", name: None, ..(*right).clone() }).or_default().insert(right.verb);
+    }
+    let clauses =
+        verbs.into_iter().map(|(object, verbs)| format!("{}{object}", Vec::from_iter(verbs).join(", ")));
+    clauses.collect::<Vec<_>>().join("; ")
+}

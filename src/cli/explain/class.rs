@@ -1,0 +1,119 @@
+//! Whether a claim's class exists, and whether anything serves its provisioner.
+
+use serde_json::json;
+
+use super::state::ClusterState;
+use crate::cli::read::drivers::{driver_for, meant_by};
+use crate::cli::report::kubectl;
+use crate::cli::report::words::quoted;
+use crate::cli::report::{Finding, Who};
+use crate::model::{Claim, Class};
+use crate::plan::parameters;
+
+pub const NO_PROVISIONER: &str = "kubernetes.io/no-provisioner";
+const LIST_CLASSES: &str = "kubectl get storageclasses";
+
+pub fn class(claim: &Claim, cluster: &ClusterState) -> Finding {
+    let name = claim.class_name();
+    if name.is_empty() {
+        return if claim.class().is_some() { empty_class() } else { no_class(claim, cluster) };
+    }
+    let classes = match &cluster.classes {
+        Ok(classes) => classes,
+        Err(error) => return Finding::unread("class", &format!("the class {name}"), error),
+    };
+    let Some(class) = cluster.class_of(claim) else {
+        let meant = meant_by(name, classes.iter().map(|class| class.metadata.name.as_str()));
+        let hint = meant.map(|meant| format!("; did you mean {meant}?")).unwrap_or_default();
+        let advice = "create the claim again with a class that exists, or have that class created.";
+        return Finding::fail("class", "ClassNotFound", format!("there is no class {name}{hint}")).fix(
+            Who::Owner,
+            advice,
+            LIST_CLASSES.to_owned(),
+        );
+    };
+    if let Err(cause) =
+        parameters::for_driver(&class.parameters).and(parameters::fstype(&class.parameters, ""))
+    {
+        return invalid(class, &cause.to_string());
+    }
+    let binding = if class.waits_for_consumer() { "once a pod is scheduled" } else { "at once" };
+    Finding::ok("class", "ClassFound", format!("{name} exists, and binds {binding}"))
+}
+
+pub fn invalid(class: &Class, cause: &str) -> Finding {
+    let name = &class.metadata.name;
+    Finding::fail("class", "ClassInvalid", format!("the class {name} cannot be used: {cause}")).fix(
+        Who::Administrator,
+        "create the class again, corrected. The claim can stay.",
+        format!("kubectl get storageclass {} -o yaml", quoted(name)),
+    )
+}
+
+fn empty_class() -> Finding {
+    let message = "storageClassName is \"\", which asks for an existing PV without a class and turns \
+                   provisioning off; no such PV fits";
+    let advice = "create the claim again with a class, or without the field to get the default one.";
+    Finding::fail("class", "EmptyClass", message).fix(Who::Owner, advice, LIST_CLASSES.to_owned())
+}
+
+fn no_class(claim: &Claim, cluster: &ClusterState) -> Finding {
+    let finding =
+        Finding::fail("class", "NoClass", "the claim names no class, and no default class was given to it");
+    match cluster.classes.as_deref() {
+        Ok([only]) => {
+            let patch = json!({"spec": {"storageClassName": only.metadata.name}}).to_string();
+            let command = format!(
+                "kubectl patch {} \\\n  -p {}",
+                kubectl::object("pvc", &claim.metadata.key()),
+                quoted(&patch)
+            );
+            finding.fix(Who::Owner, "name the cluster's one class. The claim can stay.", command)
+        }
+        _ => {
+            let advice = "set spec.storageClassName to one of the classes. The claim can stay.";
+            finding.fix(Who::Owner, advice, LIST_CLASSES.to_owned())
+        }
+    }
+}
+
+pub fn static_only(claim: &Claim) -> Finding {
+    let message =
+        format!("the class {} makes no volumes, and no existing PV fits the claim", claim.class_name());
+    let advice = "create a PV of that class with enough space and the claim's access modes.";
+    Finding::fail("class", "NoMatchingVolume", message).fix(
+        Who::Administrator,
+        advice,
+        "kubectl get pv".to_owned(),
+    )
+}
+
+pub fn provisioner(claim: &Claim, provisioner: &str, cluster: &ClusterState) -> Finding {
+    let driver = driver_for(provisioner);
+    let mut served = cluster.drivers.names();
+    served.extend(cluster.publishers.iter().flatten().map(String::as_str));
+    let has_lease =
+        cluster.sidecar_of(claim).is_some_and(|sidecar| sidecar.as_ref().is_ok_and(|it| it.exist()));
+    let has_answered = cluster.events_on(claim).any(|event| event.reason == "Provisioning");
+    if served.contains(driver) || has_lease || has_answered {
+        return Finding::ok("driver", "ProvisionerKnown", format!("the cluster knows the name {driver}"));
+    }
+    if let (Err(error), Err(_)) = (&cluster.drivers.declared, &cluster.drivers.registrations) {
+        return Finding::unread("driver", &format!("CSIDrivers or CSINodes, to look for {driver}"), error);
+    }
+    let message = format!("nothing serves the provisioner {provisioner} of the class {}", claim.class_name());
+    match meant_by(driver, served) {
+        Some(meant) => {
+            Finding::fail("driver", "ProvisionerMisspelt", format!("{message}; did you mean {meant}?")).fix(
+                Who::Administrator,
+                "if so, create the class again with that name. The claim can stay.",
+                kubectl::respell(claim.class_name(), meant),
+            )
+        }
+        // A provisioner that is no CSI driver leaves none of these traces.
+        None => {
+            let message = format!("no CSIDriver, CSINode or Lease shows that {driver} is installed");
+            Finding::warn("driver", "ProvisionerUnknown", message)
+        }
+    }
+}

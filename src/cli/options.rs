@@ -1,0 +1,151 @@
+//! What the subcommands' command lines share, spelt as with kubectl.
+
+use std::io::{IsTerminal, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::error::ErrorKind;
+use clap::{Args, Command, Parser, ValueEnum};
+
+use super::Env;
+use crate::cli::Exit;
+use crate::cli::read::Reader;
+use crate::cli::report::Report;
+use crate::cli::report::render;
+use crate::cli::report::words::quoted;
+use crate::model::config::ApiAccess;
+
+const EXIT_CODES: &str = "Exit code: 0 fine, 1 a fault, 2 could not tell.";
+
+#[derive(Args, Debug, Default)]
+pub struct Common {
+    /// Namespace [default: the context's, or the pod's]
+    #[arg(short, long)]
+    pub namespace: Option<String>,
+    /// Kubeconfig [default: KUBECONFIG, ~/.kube/config, the pod's account]
+    #[arg(long, value_name = "PATH")]
+    pub kubeconfig: Option<PathBuf>,
+    /// Context in the kubeconfig
+    #[arg(long, value_name = "NAME")]
+    pub context: Option<String>,
+    /// Format of the report
+    #[arg(short, long, value_name = "FORMAT", value_enum, default_value_t)]
+    pub output: Format,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum)]
+pub enum Format {
+    #[default]
+    Text,
+    Json,
+}
+
+/// Reads the words after the subcommand's name.
+pub fn parse<T: Parser>(args: &[String]) -> Result<T, Exit> {
+    let refuse = |error: clap::Error| {
+        let text = error.to_string();
+        match error.kind() {
+            ErrorKind::DisplayHelp => Exit::answer(text),
+            _ => Exit::usage(text.strip_prefix("error: ").unwrap_or(&text)),
+        }
+    };
+    let command = T::command().no_binary_name(true).args_override_self(true);
+    let matches = command.term_width(80).after_help(EXIT_CODES).try_get_matches_from(args).map_err(refuse)?;
+    T::from_arg_matches(&matches).map_err(refuse)
+}
+
+/// As `parse`, for a subcommand that also takes the sidecar's flags. Those are returned for `cli::parse`.
+pub fn parse_among_sidecar_flags<T: Parser>(args: &[String]) -> Result<(T, Vec<String>), Exit> {
+    let command = T::command();
+    let (mut own, mut sidecar) = (Vec::new(), Vec::new());
+    let mut words = args.iter().cloned();
+    while let Some(word) = words.next() {
+        match words_of_option(&command, &word) {
+            Some(count) => own.extend([word].into_iter().chain(words.by_ref().take(count - 1))),
+            None => sidecar.push(word),
+        }
+    }
+    Ok((parse(&own)?, sidecar))
+}
+
+/// How many words, this one included, belong to the option of `command` that it starts.
+fn words_of_option(command: &Command, word: &str) -> Option<usize> {
+    if matches!(word, "-h" | "--help") {
+        return Some(1);
+    }
+    command.get_arguments().find_map(|arg| {
+        let long = arg.get_long().and_then(|long| word.strip_prefix("--")?.strip_prefix(long));
+        let short = arg.get_short().and_then(|short| word.strip_prefix('-')?.strip_prefix(short));
+        let rest = long.filter(|rest| rest.is_empty() || rest.starts_with('=')).or(short)?;
+        Some(if rest.is_empty() && arg.get_action().takes_values() { 2 } else { 1 })
+    })
+}
+
+impl Common {
+    /// Connects as kubectl would. The error is the report to print.
+    pub async fn connect(&self, env: Env<'_>) -> Result<Reader, Box<Report>> {
+        let kubeconfigs = self.kubeconfig.clone().map_or_else(|| kubeconfigs(env), |path| vec![path]);
+        Reader::connect(&ApiAccess { kubeconfigs, context: self.context.clone(), master: None }).await
+    }
+
+    /// Connects as the sidecar would with `access`, or as kubectl would if that names no server.
+    pub async fn connect_as_sidecar(&self, access: &ApiAccess, env: Env<'_>) -> Result<Reader, Box<Report>> {
+        let kubeconfigs = match &self.kubeconfig {
+            Some(path) if access.kubeconfigs.is_empty() => vec![path.clone()],
+            None if access.kubeconfigs.is_empty() && access.master.is_some() => Vec::new(),
+            _ => kubeconfigs(env),
+        };
+        let (context, master) = (self.context.clone(), access.master.clone());
+        Reader::connect(&ApiAccess { kubeconfigs, context, master }).await
+    }
+
+    pub fn namespace_or_default(&self, reader: &Reader) -> String {
+        let given = self.namespace.clone().filter(|name| !name.is_empty());
+        given.unwrap_or_else(|| reader.client.default_namespace().to_owned())
+    }
+
+    /// The report with our `--kubeconfig` and `--context` in its fix, so that it is not pasted into another cluster.
+    pub fn aimed(&self, report: &Report) -> Report {
+        let kubeconfig =
+            self.kubeconfig.iter().map(|path| format!(" --kubeconfig={}", quoted(&path.to_string_lossy())));
+        let aim: String = kubeconfig
+            .chain(self.context.iter().map(|name| format!(" --context={}", quoted(name))))
+            .collect();
+        let aim_line = |line: &str| match line.split_whitespace().next() {
+            Some("kubectl") => line.replacen("kubectl", &format!("kubectl{aim}"), 1),
+            Some("csi-provisioner") => format!("{line}{aim}"),
+            _ => line.to_owned(),
+        };
+        let mut report = report.clone();
+        if let Some(command) = report.fix.as_mut().and_then(|fix| fix.command.as_mut()) {
+            *command = command.lines().map(aim_line).collect::<Vec<_>>().join("\n");
+        }
+        report
+    }
+
+    /// Prints the report and returns its exit code.
+    pub fn print(&self, report: &Report, env: Env<'_>) -> ExitCode {
+        let (report, mut out) = (&self.aimed(report), std::io::stdout());
+        let wants_plain = env("NO_COLOR").is_some_and(|value| !value.is_empty())
+            || env("TERM").is_some_and(|name| name == "dumb");
+        let text = match self.output {
+            Format::Text => render::text(report, out.is_terminal() && !wants_plain),
+            Format::Json => render::json(report),
+        };
+        // With the stream closed, the exit code is all that can still be said.
+        let _ = out.write_all(text.as_bytes());
+        ExitCode::from(report.verdict as u8)
+    }
+}
+
+/// As with kubectl, a listed file that does not exist is passed over, unless none does.
+fn kubeconfigs(env: Env<'_>) -> Vec<PathBuf> {
+    let listed = env("KUBECONFIG").unwrap_or_default();
+    let listed: Vec<PathBuf> = listed.split(':').filter(|path| !path.is_empty()).map(Into::into).collect();
+    if listed.is_empty() {
+        let at_home = env("HOME").map(|home| PathBuf::from(home).join(".kube/config"));
+        return at_home.into_iter().filter(|path| path.exists()).collect();
+    }
+    let existing: Vec<PathBuf> = listed.iter().filter(|path| path.exists()).cloned().collect();
+    if existing.is_empty() { listed } else { existing }
+}

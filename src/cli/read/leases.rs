@@ -1,0 +1,54 @@
+//! Finds sidecars' Leases, as far as the reader's rights reach.
+
+use futures::future::try_join_all;
+use k8s_openapi::jiff::Timestamp;
+
+use super::Reader;
+use crate::cluster::lease_names::LeaseScope;
+use crate::cluster::status::Status;
+use crate::cluster::{ApiResult, ErrorKind};
+use crate::journal::page::{MOST_PAGES, Page, Record};
+use crate::model::{Key, Lease};
+
+/// All but the nodes' heartbeats, and when they were read. The sidecar's own account sees one namespace only.
+pub async fn everywhere(reader: &Reader) -> ApiResult<(Vec<Lease>, Timestamp)> {
+    let now = Timestamp::now();
+    let leases = match reader.objects("", "metadata.namespace!=kube-node-lease").await {
+        Err(error) if error.kind == ErrorKind::Forbidden => {
+            let nearby = reader.objects(reader.client.default_namespace(), "").await;
+            nearby
+                .ok()
+                .filter(|all: &Vec<Lease>| all.iter().any(|each| Status::read(each).is_some()))
+                .ok_or(error)
+        }
+        other => other,
+    };
+    Ok((leases?, now))
+}
+
+/// One owner's pages and status, for a reader who may get Leases and not list them.
+pub async fn by_name(reader: &Reader, namespace: &str, owner: &LeaseScope) -> ApiResult<Vec<Lease>> {
+    let get = async |name: String| reader.get::<Lease>(&Key::new(namespace, name)).await;
+    let mut leases = Vec::from_iter(get(owner.page(0)).await?);
+    if let Some(count) = leases.first().and_then(page_count) {
+        let others = try_join_all((1..count).map(|index| get(owner.page(index)))).await?;
+        leases.extend(others.into_iter().flatten());
+    } else {
+        // Without the first page the count is lost, so the others are looked for one by one.
+        for index in 1..MOST_PAGES {
+            let Some(lease) = get(owner.page(index)).await? else { break };
+            leases.push(lease);
+        }
+    }
+    leases.extend(get(owner.status()).await?);
+    Ok(leases)
+}
+
+/// How many pages a journal has, by its first.
+pub fn page_count(first: &Lease) -> Option<usize> {
+    Page::read(first).ok().map(|page| page.header.pages)
+}
+
+pub fn intents_in(leases: &[Lease]) -> Vec<Record> {
+    leases.iter().filter_map(|lease| Page::read(lease).ok()).flat_map(|page| page.records).collect()
+}

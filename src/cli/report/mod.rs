@@ -1,0 +1,140 @@
+//! What a subcommand has to say: a verdict, the evidence and one fix. Its JSON form is kept stable.
+
+pub mod kubectl;
+pub mod render;
+pub mod words;
+
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::cluster::{ApiError, ErrorKind};
+
+/// The values are the exit codes.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Fine = 0,
+    Fault = 1,
+    Unknown = 2,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Ok,
+    Warn,
+    Fail,
+    /// The check could not run.
+    Skip,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Report {
+    pub verdict: Verdict,
+    pub reason: &'static str,
+    pub message: String,
+    pub evidence: Vec<Finding>,
+    /// For a report about many things: one JSON object for each.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub items: Option<Vec<Value>>,
+    /// The same as lines of text. A long one is folded under its own indent.
+    #[serde(skip)]
+    pub listing: Vec<String>,
+    pub fix: Option<Fix>,
+}
+
+/// The result of one check.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Finding {
+    /// One short word for what was looked at.
+    pub check: &'static str,
+    pub status: Status,
+    pub reason: &'static str,
+    pub message: String,
+    #[serde(skip)]
+    pub fix: Option<Fix>,
+    /// Without this check, the verdict cannot be "fine".
+    #[serde(skip)]
+    pub is_vital: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Fix {
+    pub who: Who,
+    pub advice: String,
+    /// Shell text, in which all that came from outside has gone through `words::quoted`.
+    pub command: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Who {
+    /// Whoever owns the claim.
+    Owner,
+    Administrator,
+}
+
+impl Finding {
+    fn new(status: Status, check: &'static str, reason: &'static str, message: impl Into<String>) -> Self {
+        Self { check, status, reason, message: message.into(), fix: None, is_vital: false }
+    }
+
+    pub fn ok(check: &'static str, reason: &'static str, message: impl Into<String>) -> Self {
+        Self::new(Status::Ok, check, reason, message)
+    }
+
+    pub fn warn(check: &'static str, reason: &'static str, message: impl Into<String>) -> Self {
+        Self::new(Status::Warn, check, reason, message)
+    }
+
+    pub fn fail(check: &'static str, reason: &'static str, message: impl Into<String>) -> Self {
+        Self::new(Status::Fail, check, reason, message)
+    }
+
+    pub fn skip(check: &'static str, reason: &'static str, why: impl Into<String>) -> Self {
+        Self::new(Status::Skip, check, reason, why)
+    }
+
+    /// A skip that makes the verdict "could not tell", unless another check finds a fault.
+    pub fn unknown(check: &'static str, reason: &'static str, why: impl Into<String>) -> Self {
+        Self::skip(check, reason, why).vital()
+    }
+
+    /// A skip because `what` could not be read.
+    pub fn unread(check: &'static str, what: &str, error: &ApiError) -> Self {
+        match error.kind {
+            ErrorKind::Forbidden => Self::skip(check, "Forbidden", format!("you may not read {what}")),
+            _ => Self::unknown(check, "ApiUnavailable", format!("cannot read {what}: {error}")),
+        }
+    }
+
+    pub fn vital(self) -> Self {
+        Self { is_vital: true, ..self }
+    }
+
+    pub fn fix(self, who: Who, advice: impl Into<String>, command: impl Into<Option<String>>) -> Self {
+        Self { fix: Some(Fix { who, advice: advice.into(), command: command.into() }), ..self }
+    }
+}
+
+impl Report {
+    /// The verdict and the fix are those of the first failure, else of the first vital skip, else of `otherwise`.
+    pub fn of(evidence: Vec<Finding>, otherwise: Finding) -> Self {
+        let first = |wanted: fn(&Finding) -> bool| evidence.iter().find(|each| wanted(each)).cloned();
+        let decisive = first(|each| each.status == Status::Fail).or_else(|| first(|each| each.is_vital));
+        let Finding { status, reason, message, fix, .. } = decisive.unwrap_or(otherwise);
+        let verdict = match status {
+            Status::Ok | Status::Warn => Verdict::Fine,
+            Status::Fail => Verdict::Fault,
+            Status::Skip => Verdict::Unknown,
+        };
+        Self { verdict, reason, message, evidence, items: None, listing: Vec::new(), fix }
+    }
+}
+
+/// A verdict that needs no evidence.
+impl From<Finding> for Report {
+    fn from(finding: Finding) -> Self {
+        Self::of(Vec::new(), finding)
+    }
+}

@@ -1,0 +1,100 @@
+//! A report as text for an 80-column terminal, or as JSON.
+
+use super::words::harmless;
+use super::{Finding, Fix, Report, Status, Verdict, Who};
+
+const WIDTH: usize = 80;
+const RED: u8 = 31;
+const GREEN: u8 = 32;
+const YELLOW: u8 = 33;
+const CYAN: u8 = 36;
+
+pub fn json(report: &Report) -> String {
+    serde_json::to_string_pretty(report).unwrap_or_default() + "\n"
+}
+
+pub fn text(report: &Report, in_colour: bool) -> String {
+    let paint = |text: String, word: &str, colour: u8| match in_colour {
+        true => text.replacen(word, &format!("\x1b[1;{colour}m{word}\x1b[0m"), 1),
+        false => text,
+    };
+    let (word, colour) = match report.verdict {
+        Verdict::Fine => ("FINE", GREEN),
+        Verdict::Fault => ("FAULT", RED),
+        Verdict::Unknown => ("COULD NOT TELL", YELLOW),
+    };
+    let verdict = paint(format!("{word} ({})\n", report.reason), word, colour) + &fold("", &report.message);
+    let column = report.evidence.iter().map(|each| each.check.len()).max().unwrap_or(0);
+    let evidence = report.evidence.iter().map(|Finding { check, status, message, .. }| {
+        let (word, colour) = match status {
+            Status::Ok => ("OK", GREEN),
+            Status::Warn => ("WARN", YELLOW),
+            Status::Fail => ("FAIL", RED),
+            Status::Skip => ("SKIP", CYAN),
+        };
+        paint(fold(&format!("  {word:4}  {check:column$}  "), message), word, colour)
+    });
+    let listing = report.listing.iter().map(|line| {
+        let text = line.trim_start_matches(' ');
+        fold(&line[..line.len() - text.len()], text)
+    });
+    let parts = [verdict, evidence.collect(), listing.collect(), report.fix.iter().map(fix).collect()];
+    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<String>>().join("\n")
+}
+
+/// The command is neither folded nor indented, so that it can be pasted.
+fn fix(Fix { who, advice, command }: &Fix) -> String {
+    let who = match who {
+        Who::Owner => "the claim's owner",
+        Who::Administrator => "an administrator",
+    };
+    let lines = command.iter().flat_map(|command| [""].into_iter().chain(command.lines()));
+    lines.fold(fold("", &format!("Fix, for {who}: {advice}")), |text, line| text + &harmless(line) + "\n")
+}
+
+/// Breaks at spaces only, so that names and paths stay whole.
+fn fold(lead: &str, text: &str) -> String {
+    let (mut folded, mut line) = (String::new(), lead.to_owned());
+    for word in harmless(text).split_inclusive(' ') {
+        let length = line.chars().count();
+        if length > lead.len() && length + word.trim_end().chars().count() > WIDTH {
+            folded = folded + line.trim_end() + "\n";
+            line = " ".repeat(lead.len());
+        }
+        line.push_str(word);
+    }
+    folded + line.trim_end() + "\n"
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn report() -> Report {
+        let long = "a word \u{1b}[31m\r\n\u{202e} é ".repeat(30);
+        let fault = Finding::fail("class", "Broken", &long).fix(
+            Who::Owner,
+            &long,
+            format!("echo {}", "x ".repeat(60)),
+        );
+        Report::of(vec![Finding::skip("lease", "Forbidden", "why"), fault], Finding::ok("", "Fine", ""))
+    }
+
+    #[test]
+    fn all_but_the_command_fits_80_columns_and_cannot_steer_the_terminal() {
+        let text = text(&report(), false);
+        let (prose, command) = text.trim_end().rsplit_once('\n').unwrap();
+        assert!(prose.starts_with("FAULT (Broken)\n") && prose.contains("\n  SKIP  lease  why\n"), "{text}");
+        assert!(prose.lines().all(|line| line.chars().count() <= WIDTH), "{text}");
+        assert!(!text.contains(['\u{1b}', '\r', '\u{202e}']), "{text:?}");
+        assert_eq!(command.matches('x').count(), 60);
+    }
+
+    #[test]
+    fn colour_changes_nothing_else() {
+        let codes = ["\x1b[1;31m", "\x1b[1;36m", "\x1b[0m"];
+        let coloured = text(&report(), true);
+        assert!(codes.iter().all(|code| coloured.contains(code)));
+        assert_eq!(codes.iter().fold(coloured, |text, code| text.replace(code, "")), text(&report(), false));
+    }
+}
