@@ -9,12 +9,9 @@ use testkit::kind::{CAPACITY, CLAIM, CSI_NODE, LEASE, NODE, PV, SNAPSHOT, SNAPSH
 use testkit::{Json, Process, Sidecar, Value, World, holds_for, json, seconds, take_snapshot, wait};
 
 use crate::capacity::{only_object, with_capacity};
+use crate::staging::handle;
 use crate::tools::file_named_by;
 use crate::{binary, world};
-
-fn handle(pv: &Value) -> &str {
-    pv["spec"]["csi"]["volumeHandle"].text()
-}
 
 #[test]
 fn the_hostpath_driver_provisions_clones_restores_and_deletes() {

@@ -4,17 +4,18 @@ use std::collections::BTreeSet;
 
 use testkit::kind::{CLAIM, CLASS, LEASE, PV};
 use testkit::{Call, Capability, Cluster, ClusterOptions, Code, Fault, Json, World};
-use testkit::{holds_for, in_parallel, json, seconds, wait, wait_up_to};
+use testkit::{in_parallel, json, seconds, wait, wait_up_to};
 
-use crate::staging::{NO_TIMEOUT, abandoned_disk, await_metric, in_mid_call, reclaim_policy};
+use crate::staging::{NO_TIMEOUT, abandoned_disk, await_metric, await_no_intent, in_mid_call};
+use crate::staging::{reclaim_policy, retain_and_remove};
 use crate::{binary, world};
 
+/// The record shows that the volume had its PV, so the intent is closed and the driver is not asked again.
 #[track_caller]
-fn assert_recovered_as_retain(world: &World, volume: &str) {
-    let pv = wait("a released PV", || world.get(PV, volume).filter(|pv| pv.phase() == "Released"));
-    assert_eq!(reclaim_policy(&pv), "Retain");
-    world.event(volume, "VolumeRecoveredAsRetain");
-    assert!(world.driver.deletes().is_empty());
+fn assert_closed_without_a_call(world: &World, calls: usize) {
+    await_no_intent(world);
+    assert_eq!((world.driver.calls(Call::Create), world.driver.calls(Call::Delete)), (calls, 0));
+    assert!(world.pvs().is_empty());
 }
 
 #[test]
@@ -45,7 +46,7 @@ fn a_request_stays_the_same_across_a_kill_though_nodes_and_flags_change() {
 }
 
 #[test]
-fn an_intent_is_parked_until_its_class_is_as_it_was() {
+fn an_intent_is_parked_until_its_class_is_back() {
     let world = world();
     world.class().parameter("type", "ssd").create();
     in_mid_call(&world, &[]).0.kill();
@@ -55,26 +56,38 @@ fn an_intent_is_parked_until_its_class_is_as_it_was() {
     let sidecar = world.start(&[]);
     assert!(world.warned("data", "is gone").contains("intents forget"));
     await_metric(&sidecar, "csi_provisioner_intents", &[("state", "parked")], 1.0);
-    world.class().parameter("type", "hdd").create();
-    world.warned("data", "no longer has the parameters");
     assert_eq!(world.driver.calls(Call::Create), 1);
+    world.class().parameter("type", "ssd").create();
+    world.bound("data");
+}
 
+/// The journal holds no parameters, so after a restart the first request cannot be rebuilt from another class.
+#[test]
+fn a_claim_whose_first_disk_is_in_the_way_is_bound_once_its_class_is_as_it_was() {
+    let world = world();
+    world.class().parameter("type", "ssd").create();
+    in_mid_call(&world, &[]).0.kill();
+    world.driver.heal();
+    world.remove(CLASS, &world.name);
+    world.class().parameter("type", "hdd").create();
+
+    world.start(&[]);
+    world.warned("data", "a different disk has this name");
     world.remove(CLASS, &world.name);
     world.class().parameter("type", "ssd").create();
     world.bound("data");
+    await_no_intent(&world);
+    assert_eq!((world.driver.disks_made(), world.driver.calls(Call::Delete)), (1, 0));
 }
 
 #[test]
 fn pages_from_a_backup_never_delete_a_disk_that_was_kept() {
     let world = world();
     world.class().create();
-    let (sidecar, volume) = in_mid_call(&world, &[]);
+    let (sidecar, _) = in_mid_call(&world, &[]);
     let backup = world.journal_pages();
     world.driver.heal();
-    world.bound("data");
-    world.patch(PV, &volume, json!({"spec": {"persistentVolumeReclaimPolicy": "Retain"}}));
-    world.remove(CLAIM, "data");
-    world.remove(PV, &volume);
+    retain_and_remove(&world);
     sidecar.kill();
 
     for mut page in backup {
@@ -83,84 +96,61 @@ fn pages_from_a_backup_never_delete_a_disk_that_was_kept() {
         world.create(LEASE, page.name(), page.clone());
     }
     world.start(&[]);
-    assert_recovered_as_retain(&world, &volume);
+    assert_closed_without_a_call(&world, 1);
 }
 
 #[test]
-fn a_kept_pv_stays_while_its_intent_is_on_a_page_that_is_out_of_reach() {
+fn a_page_that_is_out_of_reach_holds_up_no_retained_pv_and_later_deletes_nothing() {
     let world = world();
     world.class().create();
-    let (sidecar, volume) = in_mid_call(&world, &[]);
+    let (sidecar, _) = in_mid_call(&world, &[]);
     world.revoke_all(LEASE);
     world.driver.heal();
     world.bound("data");
     await_metric(&sidecar, "csi_provisioner_journal_in_use", &[], 0.0);
-    world.patch(PV, &volume, json!({"spec": {"persistentVolumeReclaimPolicy": "Retain"}}));
-    world.remove(CLAIM, "data");
-    world.delete(PV, &volume);
-    sidecar.logged("A PV is held");
-
-    world.driver.enable(Capability::CloneVolume);
-    world.driver.restart();
-    wait("the next spell", || sidecar.log().matches("The journal is out of use").count() == 2);
-    holds_for(seconds(3), "the PV stays", || world.get(PV, &volume).is_some());
+    retain_and_remove(&world);
 
     sidecar.kill();
     world.restore_rights();
     world.start(&[]);
-    world.gone(PV, &volume);
-    assert_eq!((world.driver.calls(Call::Create), world.driver.disk_count()), (1, 1));
+    assert_closed_without_a_call(&world, 1);
 }
 
 #[test]
-fn a_pv_whose_disk_is_left_to_another_stays_while_its_intent_is_out_of_reach() {
+fn a_pv_whose_disk_is_left_to_another_goes_though_its_intent_is_out_of_reach() {
     let world = world();
     world.class().create();
     let (sidecar, volume) = in_mid_call(&world, &[]);
     world.revoke_all(LEASE);
     world.driver.heal();
-    let mut spec = world.bound("data")["spec"].clone();
+    world.bound("data");
     await_metric(&sidecar, "csi_provisioner_journal_in_use", &[], 0.0);
-    spec.merge(json!({"claimRef": null, "storageClassName": "", "persistentVolumeReclaimPolicy": "Retain"}));
-    world.create(PV, &format!("{}-copy", world.name), json!({"spec": spec}));
+    world.pv(&world.name, &world.driver.disks()[0].id).create();
     world.remove(CLAIM, "data");
-    sidecar.logged("A PV is held");
-
-    world.restore_rights();
     world.gone(PV, &volume);
-    assert!(world.driver.deletes().is_empty());
+    world.remove(PV, &world.name);
+
+    sidecar.kill();
+    world.restore_rights();
+    world.start(&[]);
+    assert_closed_without_a_call(&world, 1);
 }
 
 #[test]
-fn a_sidecar_that_let_a_kept_pv_go_unaware_of_the_pages_distrusts_them_in_its_next_spell() {
+fn pages_that_come_within_reach_in_a_later_term_delete_no_disk_that_was_kept_meanwhile() {
     let world = world();
     world.class().create();
-    let (sidecar, volume) = in_mid_call(&world, &[]);
-    sidecar.kill();
+    in_mid_call(&world, &[]).0.kill();
     world.revoke_all(LEASE);
     world.driver.heal();
     let sidecar = world.start(&[]);
-    world.bound("data");
-    world.patch(PV, &volume, json!({"spec": {"persistentVolumeReclaimPolicy": "Retain"}}));
-    world.remove(CLAIM, "data");
-    world.remove(PV, &volume);
+    retain_and_remove(&world);
 
     world.driver.enable(Capability::CloneVolume);
     world.driver.restart();
-    wait("the next spell", || sidecar.log().matches("The journal is out of use").count() == 2);
+    wait("the next term", || sidecar.log().matches("The journal is out of use").count() == 2);
     world.restore_rights();
-    assert_recovered_as_retain(&world, &volume);
-}
-
-#[test]
-fn recovered_volumes_are_retained_on_request() {
-    let world = world();
-    world.class().create();
-    let volume = abandoned_disk(&world);
-
-    let sidecar = world.start(&["--recovered-volumes=retain"]);
-    assert_recovered_as_retain(&world, &volume);
-    await_metric(&sidecar, "csi_provisioner_recovered_as_retain_total", &[], 1.0);
+    assert_closed_without_a_call(&world, 2);
 }
 
 #[test]
@@ -203,7 +193,9 @@ fn a_thousand_open_intents_survive_a_restart() {
     world.driver.heal();
     let sidecar = world.start(FLAGS);
     wait_up_to(seconds(300), "every PV", || {
-        sidecar.metric("controller_persistentvolumeclaim_provision_total", &[]) == Some(COUNT as f64)
+        let outcomes =
+            ["csi_provisioner_promoted_volumes_total", "csi_provisioner_recovered_as_retain_total"];
+        outcomes.iter().filter_map(|name| sidecar.metric(name, &[])).sum::<f64>() == COUNT as f64
     });
 
     let pvs = world.pvs();

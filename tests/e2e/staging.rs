@@ -1,12 +1,14 @@
 //! Situations from which many tests start.
 
-use testkit::kind::{CLAIM, DEPLOYMENT};
-use testkit::{Call, Fault, Json, Sidecar, Value, World, json, wait};
+use testkit::kind::{CLAIM, DEPLOYMENT, LEASE, PV};
+use testkit::{Call, Draft, Fault, Json, Sidecar, Value, World, json, wait};
 
 pub const FAST_RETRIES: &[&str] = &["--retry-interval-start=100ms", "--retry-interval-max=500ms"];
 /// The call stays open for as long as any test waits.
 pub const NO_TIMEOUT: &str = "--timeout=5m";
 pub const VOLUME_FINALIZER: &str = "external-provisioner.volume.kubernetes.io/finalizer";
+pub const KEPT: &str = "csi-provisioner/kept";
+pub const INTENTS: &str = "csi-provisioner/intents";
 
 /// Makes the claim, and returns its PV's name once it is bound.
 #[track_caller]
@@ -20,14 +22,19 @@ pub fn bound_volume(world: &World, claim: &str) -> String {
 pub fn in_mid_call(world: &World, flags: &[&str]) -> (Sidecar, String) {
     world.driver.inject(Call::Create, Fault::MakeThenHang);
     let sidecar = world.sidecar().arg(NO_TIMEOUT).args(flags).start();
-    world.claim("data").create();
+    world.claim("data").handed_over().create();
     (sidecar, wait("the disk", || world.driver.disks().pop()).name)
 }
 
 /// Leaves a disk that only the journal knows of, and no sidecar. Returns the volume's name.
 #[track_caller]
 pub fn abandoned_disk(world: &World) -> String {
-    let (sidecar, volume) = in_mid_call(world, &[]);
+    abandoned_under(world, &[])
+}
+
+#[track_caller]
+pub fn abandoned_under(world: &World, flags: &[&str]) -> String {
+    let (sidecar, volume) = in_mid_call(world, flags);
     sidecar.kill();
     world.remove(CLAIM, "data");
     world.driver.heal();
@@ -61,4 +68,95 @@ pub fn sidecar_deployment(world: &World, name: &str, flags: &[&str]) {
         name,
         json!({"spec": {"selector": {"matchLabels": labels}, "template": template}}),
     );
+}
+
+pub fn handle(pv: &Value) -> &str {
+    pv["spec"]["csi"]["volumeHandle"].text()
+}
+
+pub fn set_policy(world: &World, pv: &str, policy: &str) {
+    world.patch(PV, pv, json!({"spec": {"persistentVolumeReclaimPolicy": policy}}));
+}
+
+/// Keeps the disk of the bound claim `data`, and leaves no object that tells of it.
+#[track_caller]
+pub fn retain_and_remove(world: &World) {
+    let pv = world.bound("data");
+    set_policy(world, pv.name(), "Retain");
+    world.remove(CLAIM, "data");
+    world.remove(PV, pv.name());
+}
+
+/// A class whose requests need the Secret `login`, and that Secret.
+pub fn class_with_secret(world: &World) -> Draft<'_> {
+    world.secret("login", &[("password", "p")]);
+    let class = world.class().parameter("csi.storage.k8s.io/provisioner-secret-name", "login");
+    class.parameter("csi.storage.k8s.io/provisioner-secret-namespace", &world.name)
+}
+
+pub fn kept_pvs(world: &World) -> Vec<Value> {
+    let mut pvs = world.pvs();
+    pvs.retain(|pv| pv["metadata"]["labels"][KEPT].is_string());
+    pvs
+}
+
+/// Waits for a kept PV and for the warning that it stays, checks that no disk was deleted, and returns the PV.
+#[track_caller]
+pub fn stays_kept(world: &World) -> Value {
+    let name = wait("a kept PV", || {
+        assert_eq!(world.driver.deletes(), [], "a disk was deleted without proof");
+        kept_pvs(world).pop()
+    });
+    let name = name.name();
+    assert_eq!(world.event(name, "VolumeRecoveredAsRetain")["type"], "Warning");
+    await_no_intent(world);
+    let pv = world.get(PV, name).expect("the kept PV to stay");
+    assert_is_kept(&pv);
+    assert!(world.driver.disks().iter().any(|disk| disk.id == handle(&pv)));
+    assert_eq!(world.driver.deletes(), []);
+    pv
+}
+
+#[track_caller]
+pub fn assert_is_kept(pv: &Value) {
+    assert_eq!(
+        (reclaim_policy(pv), pv["metadata"]["labels"][KEPT].text()),
+        ("Retain", "recovered"),
+        "{pv:#}"
+    );
+    assert_eq!(pv["spec"]["claimRef"]["uid"], "00000000-0000-0000-0000-000000000000");
+    assert!(!pv.finalizers().contains(&VOLUME_FINALIZER));
+}
+
+/// The intents as they are stored. Only for pages that are too short to be compressed.
+pub fn stored_intents(world: &World) -> Vec<Value> {
+    let parse = |page: &Value| page.annotation(INTENTS).unwrap_or("[]").parse::<Value>().expect("plain JSON");
+    world.journal_pages().iter().flat_map(|page| parse(page).items().to_vec()).collect()
+}
+
+#[track_caller]
+pub fn await_no_intent(world: &World) {
+    wait("every intent to be closed", || stored_intents(world).is_empty());
+}
+
+pub fn unconfirmed_lease(world: &World) -> Option<Value> {
+    world
+        .list(LEASE)
+        .into_iter()
+        .find(|lease| lease["metadata"]["labels"]["csi-provisioner/role"] == "unconfirmed")
+}
+
+#[track_caller]
+pub fn await_unconfirmed(world: &World, volume: &str) {
+    wait("the volume to be listed as unconfirmed", || {
+        unconfirmed_lease(world)
+            .is_some_and(|lease| lease["metadata"]["annotations"].to_string().contains(volume))
+    });
+}
+
+/// Waits until the driver has had `count` calls to create, and breaks the connection under the last.
+#[track_caller]
+pub fn crash_in_call(world: &World, count: usize) {
+    wait(&format!("call {count}"), || world.driver.calls(Call::Create) >= count);
+    world.driver.restart();
 }

@@ -40,6 +40,7 @@ impl Kind {
 
 const STORAGE: &str = "storage.k8s.io/v1";
 const RBAC: &str = "rbac.authorization.k8s.io/v1";
+const ADMISSION: &str = "admissionregistration.k8s.io/v1";
 const SNAPSHOTS: &str = "snapshot.storage.k8s.io/v1";
 
 pub const NAMESPACE: Kind = Kind::global("v1", "Namespace", "namespaces");
@@ -62,6 +63,9 @@ pub const CLUSTER_ROLE: Kind = Kind::global(RBAC, "ClusterRole", "clusterroles")
 pub const CLUSTER_ROLE_BINDING: Kind = Kind::global(RBAC, "ClusterRoleBinding", "clusterrolebindings");
 pub const ROLE: Kind = Kind::namespaced(RBAC, "Role", "roles");
 pub const ROLE_BINDING: Kind = Kind::namespaced(RBAC, "RoleBinding", "rolebindings");
+pub const POLICY: Kind = Kind::global(ADMISSION, "ValidatingAdmissionPolicy", "validatingadmissionpolicies");
+pub const POLICY_BINDING: Kind =
+    Kind::global(ADMISSION, "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings");
 pub const CRD: Kind =
     Kind::global("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions");
 pub const SNAPSHOT: Kind = Kind::namespaced(SNAPSHOTS, "VolumeSnapshot", "volumesnapshots");

@@ -18,6 +18,8 @@ pub struct Disk {
     /// The values of its topology segments, joined by commas; `global` without topology.
     pub zone: String,
     pub size_bytes: i64,
+    /// The parameter `type`. Other parameters leave no mark on a disk.
+    pub disk_type: Option<String>,
     pub topology: Option<Topology>,
     pub source: Option<VolumeContentSource>,
 }
@@ -56,6 +58,7 @@ pub(super) fn design(
         name: request.name.clone(),
         zone,
         size_bytes: size_bytes.unwrap_or(DEFAULT_SIZE),
+        disk_type: request.parameters.get("type").cloned(),
         topology,
         source: request.volume_content_source.clone(),
     }

@@ -4,7 +4,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Map, Value, json};
 
 use super::{SELECTED_NODE, World};
-use crate::kind::{ATTACHMENT, CLAIM, CLASS, CSI_NODE, DEPLOYMENT, NODE, POD, REPLICA_SET};
+use crate::kind::{ATTACHMENT, CLAIM, CLASS, CSI_NODE, DEPLOYMENT, NODE, POD, PV, REPLICA_SET};
 use crate::kind::{SECRET, SNAPSHOT, SNAPSHOT_CONTENT};
 use crate::{Json, Kind, lock};
 
@@ -74,6 +74,12 @@ impl Draft<'_> {
         self.spec(json!({"dataSource": {"apiGroup": group, "kind": kind.name, "name": name}}))
     }
 
+    /// For a PV: reserves it for this claim.
+    pub fn for_claim(self, claim: &Value) -> Self {
+        let owner = json!({"namespace": self.world.name, "name": claim.name(), "uid": claim.uid()});
+        self.spec(json!({"claimRef": owner, "storageClassName": claim["spec"]["storageClassName"]}))
+    }
+
     #[track_caller]
     pub fn create(self) -> Value {
         self.world.create(self.kind, &self.name, self.object)
@@ -131,6 +137,17 @@ impl World {
         self.draft(CLAIM, name, json!({"spec": {"accessModes": ["ReadWriteOnce"]}}))
             .class(&self.name)
             .size("1Gi")
+    }
+
+    /// A PV of this driver as an operator would write it: policy Retain, no class and no claim.
+    pub fn pv(&self, name: &str, handle: &str) -> Draft<'_> {
+        let spec = json!({
+            "capacity": {"storage": "1Gi"},
+            "accessModes": ["ReadWriteOnce"],
+            "persistentVolumeReclaimPolicy": "Retain",
+            "csi": {"driver": self.driver.name(), "volumeHandle": handle},
+        });
+        self.draft(PV, name, json!({"spec": spec}))
     }
 
     /// A pod that mounts `claim`. Nothing runs it.

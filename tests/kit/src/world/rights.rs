@@ -93,6 +93,40 @@ impl World {
         });
     }
 
+    /// Has an admission policy refuse the sidecar's updates and patches of the objects for which the CEL
+    /// `condition` holds. Unlike a lost right, that gives it no reason to do without them.
+    pub fn refuse_updates(&self, condition: &str) {
+        let user = self.user();
+        let refused = format!(
+            "request.userInfo.username == '{user}' && request.operation == 'UPDATE' && ({condition})"
+        );
+        let probe = format!("object.metadata.name == '{}-probe'", self.name);
+        let rule = json!({
+            "apiGroups": ["*"],
+            "apiVersions": ["*"],
+            "operations": ["CREATE", "UPDATE"],
+            "resources": [PV.plural, LEASE.plural],
+        });
+        let validation =
+            json!({"expression": format!("!({probe} || {refused})"), "message": "injected refusal"});
+        let policy = json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [validation], "failurePolicy": "Ignore"});
+        self.create(POLICY, &self.name, json!({"spec": policy}));
+        let binding = json!({"policyName": self.name, "validationActions": ["Deny"]});
+        self.create(POLICY_BINDING, &self.name, json!({"spec": binding}));
+        wait("the admission policy to be enforced", || !self.admits_probe());
+    }
+
+    /// Ends `refuse_updates`.
+    pub fn admit_updates(&self) {
+        self.delete(POLICY_BINDING, &self.name);
+        wait("the admission policy to be lifted", || self.admits_probe());
+    }
+
+    fn admits_probe(&self) -> bool {
+        let probe = json!({"metadata": {"name": format!("{}-probe", self.name)}});
+        self.api().request("POST", &format!("{}?dryRun=All", LEASE.path(&self.name)), Some(&probe)).is_ok()
+    }
+
     /// Whether the API server lets the sidecar's account do this in its namespace.
     pub fn may(&self, verb: &str, kind: Kind) -> bool {
         self.user_may(&self.user(), verb, kind)
