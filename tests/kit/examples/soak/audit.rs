@@ -1,24 +1,29 @@
 //! The reckoning: compares the driver's disks with the cluster and the ledger.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use testkit::kind::CLAIM;
 use testkit::{Json, Value, World};
 
 use crate::Site;
-use crate::ledger::Ledger;
+use crate::ledger::{Ledger, PROJECT, name_in};
 
 /// Growth that still counts as flat: allocators round, and a backlog leaves a high-water mark.
 const HEAP_ALLOWANCE_MIB: f64 = 1.0;
 
-/// Disks by id; claims and PVs by name.
+/// Disks by id; claims, PVs and intents by name.
 pub struct Audit {
-    leaked: Vec<String>,
+    lost_track_of: Vec<String>,
+    /// Leaked as under the Go sidecar: see `Entries::forgotten`.
+    forgotten: Vec<String>,
     warned: Vec<String>,
     destroyed: Vec<String>,
-    stuck_claims: Vec<String>,
-    stuck_pvs: Vec<String>,
+    stuck: Vec<String>,
+    /// How many disks were made for claims that went before they had a PV, imported ones aside.
+    abandoned: usize,
+    /// For each of those that has a kept PV, why.
+    kept_because: Vec<String>,
 }
 
 impl Audit {
@@ -26,37 +31,69 @@ impl Audit {
         // Disks first: one made during the audit is then not mistaken for a leak.
         let (disks, pvs, claims) = (world.driver.disks(), world.pvs(), world.list(CLAIM));
         let existing: BTreeSet<String> = world.driver.disks().into_iter().map(|disk| disk.id).collect();
-        let handle = |pv: &Value| pv["spec"]["csi"]["volumeHandle"].text().to_owned();
-        let kept = ledger.entries().kept.clone();
+        let owned = ledger.entries().owned.clone();
 
-        let accounted: BTreeSet<String> = pvs.iter().map(handle).chain(kept.clone()).collect();
+        let accounted: BTreeSet<String> = pvs.iter().map(disk_of).chain(owned.clone()).collect();
         let strays: Vec<_> = disks.into_iter().filter(|disk| !accounted.contains(&disk.id)).collect();
         let warnings = if strays.is_empty() { Vec::new() } else { orphan_warnings(world) };
         let (warned, leaked): (Vec<_>, Vec<_>) =
             strays.into_iter().partition(|disk| warnings.iter().any(|text| text.contains(&disk.name)));
 
-        let needed =
-            pvs.iter().filter(|pv| pv.phase() == "Bound" && is_claimed(pv, &claims)).map(handle).chain(kept);
-        let mut destroyed = ledger.entries().destroyed.clone();
-        destroyed
-            .extend(needed.filter(|id| !existing.contains(id)).map(|id| id.rsplit('/').take(1).collect()));
-
         let going = |object: &Value| object["metadata"]["deletionTimestamp"].is_string();
         let at_rest =
             |pv: &Value| is_claimed(pv, &claims) || pv["spec"]["persistentVolumeReclaimPolicy"] == "Retain";
+        let stuck_claims = names(&claims, |claim| going(claim) || claim.phase() != "Bound");
+        let stuck = [stuck_claims, names(&pvs, |pv| going(pv) || !at_rest(pv)), open_intents(world)].concat();
+
+        let entries = ledger.entries();
+        let (forgotten, lost_track_of) =
+            leaked.into_iter().map(|disk| disk.id).partition(|id| entries.forgotten.contains(name_in(id)));
+        let needed = pvs.iter().filter(|pv| pv.phase() == "Bound" && is_claimed(pv, &claims)).map(disk_of);
+        let missing = needed.chain(owned).filter(|id| !existing.contains(id));
+        let mut destroyed = entries.destroyed.clone();
+        destroyed.extend(missing.map(|id| name_in(&id).to_owned()));
+
+        let made = existing.iter().map(|id| name_in(id)).chain(entries.deleted.iter().map(String::as_str));
+        let abandoned: BTreeSet<&str> = made.filter(|name| entries.abandoned.contains(*name)).collect();
+        let kept = pvs.iter().filter(|pv| is_kept(pv) && !entries.imported.contains(name_in(&disk_of(pv))));
         Self {
-            leaked: leaked.into_iter().map(|disk| disk.id).collect(),
+            lost_track_of,
+            forgotten,
             warned: warned.into_iter().map(|disk| disk.id).collect(),
             destroyed: destroyed.into_iter().collect(),
-            stuck_claims: names(&claims, |claim| going(claim) || claim.phase() != "Bound"),
-            stuck_pvs: names(&pvs, |pv| going(pv) || !at_rest(pv)),
+            stuck,
+            abandoned: abandoned.len(),
+            kept_because: kept.map(cause_of).collect(),
         }
     }
 
     /// Whether nothing is left that more time could mend.
     pub fn is_settled(&self) -> bool {
-        self.leaked.is_empty() && self.stuck_claims.is_empty() && self.stuck_pvs.is_empty()
+        self.lost_track_of.is_empty() && self.stuck.is_empty()
     }
+}
+
+pub fn is_kept(pv: &Value) -> bool {
+    pv["metadata"]["labels"]["csi-provisioner/kept"].is_string()
+}
+
+fn disk_of(pv: &Value) -> String {
+    pv["spec"]["csi"]["volumeHandle"].text().trim_start_matches(PROJECT).to_owned()
+}
+
+/// Why a PV is kept, without the names that make each text unique.
+fn cause_of(pv: &Value) -> String {
+    let words = pv.annotation("csi-provisioner/retained-because").unwrap_or("no cause is given").split(' ');
+    Vec::from_iter(words.map(|word| if word.contains(|c: char| c.is_ascii_digit()) { "X" } else { word }))
+        .join(" ")
+}
+
+/// Once faults have stopped, every request must get its answer. An unconfirmed volume is no longer asked for.
+fn open_intents(world: &World) -> Vec<String> {
+    let listing = world.run_as_admin(&["intents", "-n", &world.name, "-o", "json"]).json();
+    let open = listing["items"].items().iter().filter(|intent| intent["state"] != "unconfirmed");
+    open.map(|intent| format!("the {} intent of {}", intent["state"].text(), intent["volume"].text()))
+        .collect()
 }
 
 fn is_claimed(pv: &Value, claims: &[Value]) -> bool {
@@ -100,7 +137,7 @@ impl Memory {
 /// Prints the figures, and returns whether every promise was kept.
 pub fn report(sites: &[Site; 2], audits: &[Audit; 2], memory: &Memory) -> bool {
     let total = |count: fn(&Site) -> u64| sites.iter().map(count).sum::<u64>();
-    let row = |label: &str, value: &dyn std::fmt::Display| println!("{label:<28}{value}");
+    let row = |label: &str, value: &dyn std::fmt::Display| println!("{label:<40}{value}");
     let list = |label: &str, pick: fn(&Audit) -> &Vec<String>| {
         let found: Vec<&String> = audits.iter().flat_map(pick).collect();
         row(label, &found.len());
@@ -111,24 +148,38 @@ pub fn report(sites: &[Site; 2], audits: &[Audit; 2], memory: &Memory) -> bool {
     println!();
     row("kills", &total(|site| site.replicas.kills.into()));
     row("  of the leader", &total(|site| site.replicas.leader_kills.into()));
+    row("spells with --journal=off", &total(|site| site.replicas.spells_with_journal_off.into()));
     for name in sites.iter().flat_map(|site| site.outages.counts.keys()).collect::<BTreeSet<_>>() {
         row(name, &sites.iter().filter_map(|site| site.outages.counts.get(name)).sum::<u32>());
     }
     row("claims made", &total(|site| site.tenant.claims_made));
     row("volumes made", &total(|site| site.world.driver.disks_made()));
-    row("  kept by their owners", &total(|site| site.ledger.entries().kept.len() as u64));
+    row("  retained or imported by their owners", &total(|site| site.ledger.entries().owned.len() as u64));
+    row("  of those, imported by hand", &total(|site| site.ledger.entries().imported.len() as u64));
     list("  named in a warning", |audit| &audit.warned);
-    let clean = [
-        list("  leaked", |audit| &audit.leaked),
-        list("  destroyed", |audit| &audit.destroyed),
-        list("stuck claims", |audit| &audit.stuck_claims),
-        list("stuck PVs", |audit| &audit.stuck_pvs),
-    ];
+    list("  leaked by a kill without a journal", |audit| &audit.forgotten);
     let exits = total(|site| site.replicas.exits.into());
     row("exits by itself", &exits);
     let (early, late) = memory.early_and_late().unwrap_or((f64::NAN, f64::NAN));
     let flat = late <= early + HEAP_ALLOWANCE_MIB;
     let verdict = if flat { "flat" } else { "NOT flat" };
     row("heap, never killed", &format!("{early:.2} MiB early, {late:.2} MiB late: {verdict}"));
+
+    println!();
+    let clean = [
+        list("destroyed", |audit| &audit.destroyed),
+        list("lost track of", |audit| &audit.lost_track_of),
+        list("stuck", |audit| &audit.stuck),
+    ];
+    let mut causes = BTreeMap::<&str, usize>::new();
+    audits
+        .iter()
+        .flat_map(|audit| &audit.kept_because)
+        .for_each(|cause| *causes.entry(cause).or_default() += 1);
+    let (kept, abandoned): (usize, usize) =
+        (causes.values().sum(), audits.iter().map(|audit| audit.abandoned).sum());
+    let share = 100.0 * kept as f64 / abandoned.max(1) as f64;
+    row("abandoned volumes that ended as kept", &format!("{kept} of {abandoned} ({share:.1}%)"));
+    causes.iter().for_each(|(cause, count)| println!("    {count}: {cause}"));
     !clean.contains(&false) && exits == 0 && flat
 }

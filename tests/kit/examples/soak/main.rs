@@ -5,6 +5,7 @@
 
 mod audit;
 mod faults;
+mod imports;
 mod ledger;
 mod replicas;
 mod tenant;
@@ -21,6 +22,7 @@ use testkit::{Cluster, ClusterOptions, World, keep_logs, seconds};
 
 use audit::{Audit, Memory};
 use faults::Outages;
+use imports::Imports;
 use ledger::Ledger;
 use replicas::Replicas;
 use tenant::Tenant;
@@ -48,6 +50,7 @@ struct Site {
     world: World,
     ledger: Ledger,
     tenant: Tenant,
+    imports: Imports,
     outages: Outages,
     replicas: Replicas,
 }
@@ -57,16 +60,25 @@ impl Site {
         let world = World::named(if killed { "killed" } else { "steady" }, cluster.clone(), binary);
         let ledger = Ledger::default();
         let tenant = Tenant::move_in(&world, rng.fork());
-        // Without Lease rights there is no journal, and so no promise across a kill.
-        let outages = Outages::new(&world, &ledger, !killed, rng.fork());
+        let imports = Imports::new(&tenant.nodes[0], rng.fork());
+        let outages = Outages::new(&world, &ledger, rng.fork());
         let replicas = Replicas::start(&world, flags, killed, rng.fork());
-        Self { world, ledger, tenant, outages, replicas }
+        Self { world, ledger, tenant, imports, outages, replicas }
     }
 
     fn tick(&mut self) {
         self.tenant.tick(&self.world, &self.ledger);
-        self.outages.tick(&self.world);
-        self.replicas.kill_when_due();
+        self.imports.begin_when_due(&self.world, &self.ledger);
+        self.outages.tick(&self.world, &self.ledger);
+        self.replicas.kill_when_due(&self.ledger);
+        self.replicas.roll_out_when_due(&self.ledger);
+        self.ledger.entries().note_journal(self.outages.leave_the_journal() && !self.replicas.journal_is_off);
+        self.go_on();
+    }
+
+    /// What continues after the faults have stopped.
+    fn go_on(&mut self) {
+        self.imports.go_on(&self.world, &self.ledger);
         self.replicas.restart_when_due(&self.world);
     }
 }
@@ -127,15 +139,18 @@ fn settle(sites: &mut [Site; 2]) -> [Audit; 2] {
     println!("Faults have stopped; settling");
     for site in sites.iter_mut() {
         site.outages.stop(&site.world, &site.ledger);
+        if site.replicas.journal_is_off {
+            site.replicas.roll_out(false, &site.ledger);
+        }
     }
     let start = Instant::now();
     loop {
         sleep(seconds(2));
-        sites.iter_mut().for_each(|site| site.replicas.restart_when_due(&site.world));
+        sites.iter_mut().for_each(Site::go_on);
         let audits = sites.each_ref().map(|site| Audit::of(&site.world, &site.ledger));
         // A slow call may still make a disk, and a restarted leader may still act on what it recovers.
         let quiet = start.elapsed() > seconds(20) && audits.iter().all(Audit::is_settled);
-        if quiet || start.elapsed() > SETTLING_LIMIT {
+        if (quiet && sites.iter().all(|site| site.imports.are_over())) || start.elapsed() > SETTLING_LIMIT {
             return audits;
         }
     }

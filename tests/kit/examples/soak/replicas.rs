@@ -5,6 +5,7 @@ use std::time::Instant;
 use fastrand::Rng;
 use testkit::{Sidecar, World};
 
+use crate::ledger::Ledger;
 use crate::{after, is_due};
 
 /// Short timings, so that each minute holds many elections and retries.
@@ -27,6 +28,10 @@ pub struct Replicas {
     flags: Vec<String>,
     replicas: Vec<Replica>,
     next_kill: Option<Instant>,
+    /// When `--journal=off` is next added or taken away.
+    next_rollout: Option<Instant>,
+    pub journal_is_off: bool,
+    pub spells_with_journal_off: u32,
     pub kills: u32,
     pub leader_kills: u32,
     /// Exits that nobody asked for.
@@ -39,6 +44,9 @@ impl Replicas {
         let mut this = Self {
             replicas: (0..count).map(|_| Replica::DownUntil(Instant::now())).collect(),
             next_kill: killed.then(|| after(&mut rng, 3, 8)),
+            next_rollout: killed.then(|| after(&mut rng, 30, 80)),
+            journal_is_off: false,
+            spells_with_journal_off: 0,
             flags: flags.to_vec(),
             rng,
             kills: 0,
@@ -57,7 +65,7 @@ impl Replicas {
     }
 
     /// Kills the leader, or else any replica, at least every 8 s: over 200 times in half an hour.
-    pub fn kill_when_due(&mut self) {
+    pub fn kill_when_due(&mut self, ledger: &Ledger) {
         if !self.next_kill.is_some_and(is_due) {
             return;
         }
@@ -74,9 +82,27 @@ impl Replicas {
         {
             victim.kill();
         }
+        ledger.entries().note_kill();
         self.kills += 1;
         self.leader_kills += u32::from(leading);
         self.next_kill = Some(after(&mut self.rng, 3, 8));
+    }
+
+    /// Turns the journal off or on again, as a rollback to the Go sidecar and the next swap would.
+    pub fn roll_out_when_due(&mut self, ledger: &Ledger) {
+        if self.next_rollout.is_some_and(is_due) {
+            self.roll_out(!self.journal_is_off, ledger);
+        }
+    }
+
+    pub fn roll_out(&mut self, journal_is_off: bool, ledger: &Ledger) {
+        self.running().for_each(|(_, sidecar)| sidecar.kill());
+        self.replicas.fill_with(|| Replica::DownUntil(Instant::now()));
+        ledger.entries().note_kill();
+        self.journal_is_off = journal_is_off;
+        self.spells_with_journal_off += u32::from(journal_is_off);
+        let (shortest, longest) = if journal_is_off { (8, 30) } else { (60, 240) };
+        self.next_rollout = Some(after(&mut self.rng, shortest, longest));
     }
 
     pub fn restart_when_due(&mut self, world: &World) {
@@ -88,7 +114,9 @@ impl Replicas {
                     *replica = Replica::DownUntil(after(&mut self.rng, 5, 10));
                 }
                 Replica::DownUntil(back) if is_due(*back) => {
-                    *replica = Replica::Running(world.sidecar().args(FLAGS).args(&self.flags).start());
+                    let off = Vec::from_iter(self.journal_is_off.then_some("--journal=off"));
+                    *replica =
+                        Replica::Running(world.sidecar().args(FLAGS).args(&self.flags).args(&off).start());
                 }
                 _ => {}
             }

@@ -6,6 +6,7 @@ use fastrand::Rng;
 use testkit::kind::{CLAIM, PV};
 use testkit::{Json, World, json};
 
+use crate::audit::is_kept;
 use crate::ledger::Ledger;
 use crate::{after, is_due};
 
@@ -20,7 +21,7 @@ struct Claim {
 
 pub struct Tenant {
     rng: Rng,
-    nodes: [String; 3],
+    pub nodes: [String; 3],
     claims: Vec<Claim>,
     pub claims_made: u64,
     next_claim: Instant,
@@ -72,7 +73,11 @@ impl Tenant {
 }
 
 fn delete_claim(world: &World, ledger: &Ledger, claim: &Claim) {
-    if claim.rescued && world.get(PV, &claim.volume).is_some() {
+    let has_pv = world.get(PV, &claim.volume).is_some();
+    if !has_pv {
+        ledger.entries().abandoned.insert(claim.volume.clone());
+    }
+    if claim.rescued && has_pv {
         world.patch(PV, &claim.volume, json!({"spec": {"persistentVolumeReclaimPolicy": "Retain"}}));
     } else if !claim.retained {
         ledger.entries().precious.remove(&claim.volume);
@@ -81,11 +86,14 @@ fn delete_claim(world: &World, ledger: &Ledger, claim: &Claim) {
 }
 
 /// Deletes released PVs that say Retain. From then on only the sidecar's caution protects their disks.
+/// Kept PVs stay, to be counted, and those written by hand are their writer's.
 fn take_retained_disks(world: &World, ledger: &Ledger) {
     for pv in world.pvs() {
-        if pv.phase() == "Released" && pv["spec"]["persistentVolumeReclaimPolicy"] == "Retain" {
+        let is_ordinary = !is_kept(&pv) && pv.annotation("pv.kubernetes.io/provisioned-by").is_some();
+        if is_ordinary && pv.phase() == "Released" && pv["spec"]["persistentVolumeReclaimPolicy"] == "Retain"
+        {
             ledger.entries().precious.insert(pv.name().to_owned());
-            ledger.entries().kept.insert(pv["spec"]["csi"]["volumeHandle"].text().to_owned());
+            ledger.entries().owned.insert(pv["spec"]["csi"]["volumeHandle"].text().to_owned());
             world.delete(PV, pv.name());
         }
     }
