@@ -67,14 +67,36 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: '{{ $labels.instance }} has saved a recovered volume with policy Retain'
-          description: The log names the PV. Delete the volume if nobody needs its data.
+          description: The PV's annotation csi-provisioner/retained-because says which proof is lacking.
+      # Every recovered volume is kept for a moment, until it is promoted.
+      - alert: CSIProvisionerVolumeKept
+        expr: csi_provisioner_kept_volumes > 0
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: '{{ $labels.instance }} has had kept PVs for 15 minutes ({{ $labels.reason }})'
+          description: List the PVs with the label csi-provisioner/kept. Set policy Delete if nobody needs the data, or else remove the label.
+      - alert: CSIProvisionerVolumeUnconfirmed
+        expr: csi_provisioner_unconfirmed_volumes > 0
+        for: 1m
+        labels: {severity: ticket}
+        annotations:
+          summary: '{{ $labels.instance }} lists volumes that may exist without a PV'
+          description: '`csi-provisioner intents` lists them. Look for each in the backend, then run `intents forget`.'
+      - alert: CSIProvisionerIntentSuperseded
+        expr: csi_provisioner_intents{state="superseded"} > 0
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: '{{ $labels.instance }} has had a superseded request for 15 minutes'
+          description: A class or node changed in mid-call, and the new request has not succeeded. Run `csi-provisioner intents`.
       - alert: CSIProvisionerIntentParked
         expr: csi_provisioner_intents{state="parked"} > 0
         for: 1m
         labels: {severity: ticket}
         annotations:
           summary: '{{ $labels.instance }} has an intent that it cannot act on'
-          description: '`csi-provisioner intents` says why.'
+          description: '`csi-provisioner intents` says why. If it was crashing the driver, mend that and run `intents retry`.'
       - alert: CSIProvisionerIntentOpen
         expr: csi_provisioner_oldest_intent_seconds > 900
         labels: {severity: ticket}

@@ -121,7 +121,48 @@ tests:
           - exp_labels: {severity: ticket, namespace: csi, job: disk, instance: a}
             exp_annotations:
               summary: a has saved a recovered volume with policy Retain
-              description: The log names the PV. Delete the volume if nobody needs its data.
+              description: The PV's annotation csi-provisioner/retained-because says which proof is lacking.
+  - interval: 1m
+    input_series:
+      - series: csi_provisioner_kept_volumes{namespace="csi", job="disk", instance="a", reason="recovered"}
+        values: 0 1 0x2 2x25
+    alert_rule_test:
+      - {alertname: CSIProvisionerVolumeKept, eval_time: 19m, exp_alerts: []}
+      - alertname: CSIProvisionerVolumeKept
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: {severity: ticket, namespace: csi, job: disk, instance: a, reason: recovered}
+            exp_annotations:
+              summary: a has had kept PVs for 15 minutes (recovered)
+              description: List the PVs with the label csi-provisioner/kept. Set policy Delete if nobody needs the data, or else remove the label.
+  - interval: 1m
+    input_series:
+      - series: csi_provisioner_unconfirmed_volumes{namespace="csi", job="disk", instance="a"}
+        values: 0x4 2x9
+    alert_rule_test:
+      - {alertname: CSIProvisionerVolumeUnconfirmed, eval_time: 5m, exp_alerts: []}
+      - alertname: CSIProvisionerVolumeUnconfirmed
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: ticket, namespace: csi, job: disk, instance: a}
+            exp_annotations:
+              summary: a lists volumes that may exist without a PV
+              description: '`csi-provisioner intents` lists them. Look for each in the backend, then run `intents forget`.'
+  - interval: 1m
+    input_series:
+      - series: csi_provisioner_intents{namespace="csi", job="disk", instance="a", state="superseded"}
+        values: 0 1 0x2 2x25
+      - series: csi_provisioner_intents{namespace="csi", job="disk", instance="a", state="open"}
+        values: 5x30
+    alert_rule_test:
+      - {alertname: CSIProvisionerIntentSuperseded, eval_time: 19m, exp_alerts: []}
+      - alertname: CSIProvisionerIntentSuperseded
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: {severity: ticket, namespace: csi, job: disk, instance: a, state: superseded}
+            exp_annotations:
+              summary: a has had a superseded request for 15 minutes
+              description: A class or node changed in mid-call, and the new request has not succeeded. Run `csi-provisioner intents`.
   - interval: 1m
     input_series:
       - series: csi_provisioner_intents{namespace="csi", job="disk", instance="a", state="parked"}
@@ -136,7 +177,7 @@ tests:
           - exp_labels: {severity: ticket, namespace: csi, job: disk, instance: a, state: parked}
             exp_annotations:
               summary: a has an intent that it cannot act on
-              description: '`csi-provisioner intents` says why.'
+              description: '`csi-provisioner intents` says why. If it was crashing the driver, mend that and run `intents retry`.'
   - interval: 1m
     input_series:
       - series: csi_provisioner_oldest_intent_seconds{namespace="csi", job="disk", instance="a"}
