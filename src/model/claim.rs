@@ -8,6 +8,7 @@ use super::meta::{Meta, Quantity, or_default};
 use super::names;
 
 #[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default)]
 pub struct Claim {
     #[prost(message, required, tag = "1")]
@@ -19,6 +20,7 @@ pub struct Claim {
 }
 
 #[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default, rename_all = "camelCase")]
 pub struct ClaimSpec {
     #[prost(string, repeated, tag = "1")]
@@ -43,6 +45,7 @@ pub struct ClaimSpec {
 }
 
 #[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default)]
 pub struct Resources {
     /// A map, as its entries: the smallest `BTreeMap` would add a third to each waiting claim.
@@ -52,6 +55,7 @@ pub struct Resources {
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
+#[prost(prost_path = "crate::model::lenient")]
 pub struct Amount {
     #[prost(string, tag = "1")]
     pub resource: String,
@@ -66,9 +70,11 @@ fn amounts<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Amount>, D::Error> 
 
 /// A field of which only the presence matters.
 #[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 pub struct Present {}
 
 #[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default, rename_all = "camelCase")]
 pub struct SourceReference {
     #[prost(string, tag = "1")]
@@ -85,6 +91,7 @@ pub struct SourceReference {
 
 /// The status of a claim or of a PV.
 #[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default)]
 pub struct Status {
     #[prost(string, tag = "1")]

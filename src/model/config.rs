@@ -91,8 +91,9 @@ pub enum JournalMode {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum RecoveredVolumes {
-    /// A recovered volume gets its class's reclaim policy, unless its intent is suspect.
+    /// A recovered volume gets its class's reclaim policy if there is proof that it was never used.
     Auto,
+    /// There is never any proof for an intent that another process opened.
     Retain,
 }
 

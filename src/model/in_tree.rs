@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::meta::is_default;
 
 #[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default, rename_all = "camelCase")]
 pub struct GceDisk {
     #[prost(string, tag = "1")]
@@ -22,6 +23,7 @@ pub struct GceDisk {
 }
 
 #[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default, rename_all = "camelCase")]
 pub struct AwsDisk {
     #[prost(string, tag = "1")]
@@ -40,6 +42,7 @@ pub struct AwsDisk {
 
 /// Cinder's and Portworx's sources have the same shape.
 #[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default, rename_all = "camelCase")]
 pub struct PlainDisk {
     #[prost(string, tag = "1")]
@@ -54,6 +57,7 @@ pub struct PlainDisk {
 }
 
 #[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default, rename_all = "camelCase")]
 pub struct AzureFile {
     #[prost(string, tag = "1")]
@@ -71,6 +75,7 @@ pub struct AzureFile {
 }
 
 #[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default, rename_all = "camelCase")]
 pub struct VsphereDisk {
     #[prost(string, tag = "1")]
@@ -82,6 +87,7 @@ pub struct VsphereDisk {
 }
 
 #[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default, rename_all = "camelCase")]
 pub struct AzureDisk {
     #[prost(string, tag = "1")]

@@ -36,6 +36,7 @@ impl fmt::Display for Key {
 }
 
 #[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default, rename_all = "camelCase")]
 pub struct Meta {
     #[prost(string, tag = "1")]
@@ -92,6 +93,7 @@ impl Meta {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, prost::Message, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(from = "Timestamp")]
 pub struct Time {
     /// Since the Unix epoch.
@@ -107,6 +109,7 @@ impl From<Timestamp> for Time {
 
 /// A size as Kubernetes spells it, such as `5Gi`.
 #[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(from = "Spelling", into = "String")]
 pub struct Quantity {
     #[prost(string, tag = "1")]
@@ -137,6 +140,7 @@ impl From<Quantity> for String {
 }
 
 #[derive(Clone, PartialEq, Eq, Hash, prost::Message, Serialize, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default, rename_all = "camelCase")]
 pub struct Reference {
     #[prost(string, tag = "1")]

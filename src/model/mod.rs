@@ -1,8 +1,8 @@
 //! Slim records of Kubernetes objects: only the fields that we read or write.
 //!
 //! The kinds that come in long lists decode from both JSON and Kubernetes' protobuf encoding; their tags are
-//! the field numbers of Kubernetes' own messages. Every field is optional and no enum is closed, so that one
-//! odd object cannot fail a list. A record loses fields, so none is ever sent back in an update.
+//! the field numbers of Kubernetes' own messages. Every field is optional and no enum is closed and strings are
+//! `lenient`, so that one odd object cannot fail a list. A record loses fields, so none is ever sent back in an update.
 
 mod capacity;
 pub mod causes;
@@ -13,6 +13,7 @@ mod digest;
 mod driver;
 mod in_tree;
 mod kind;
+pub mod lenient;
 mod meta;
 pub mod names;
 mod pv;

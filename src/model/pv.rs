@@ -10,6 +10,7 @@ use super::meta::{Map, Meta, Quantity, Reference, is_default, or_default};
 use super::names;
 
 #[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default, rename_all = "camelCase")]
 pub struct Pv {
     #[prost(message, required, tag = "1")]
@@ -22,6 +23,7 @@ pub struct Pv {
 }
 
 #[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default, rename_all = "camelCase")]
 pub struct VolumeSpec {
     #[prost(btree_map = "string, message", tag = "1")]
@@ -57,6 +59,7 @@ pub struct VolumeSpec {
 }
 
 #[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default, rename_all = "camelCase")]
 pub struct VolumeSource {
     #[prost(message, optional, boxed, tag = "1")]
@@ -86,6 +89,7 @@ pub struct VolumeSource {
 }
 
 #[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default, rename_all = "camelCase")]
 pub struct CsiSource {
     #[prost(string, tag = "1")]
@@ -121,6 +125,7 @@ pub struct CsiSource {
 }
 
 #[derive(Clone, PartialEq, Eq, prost::Message, Serialize, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default, rename_all = "camelCase")]
 pub struct SecretReference {
     #[prost(string, tag = "1")]
@@ -132,6 +137,7 @@ pub struct SecretReference {
 }
 
 #[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default, rename_all = "camelCase")]
 pub struct NodeAffinity {
     #[prost(message, optional, tag = "1")]
@@ -140,6 +146,7 @@ pub struct NodeAffinity {
 }
 
 #[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default, rename_all = "camelCase")]
 pub struct NodeSelector {
     #[prost(message, repeated, tag = "1")]
@@ -148,6 +155,7 @@ pub struct NodeSelector {
 }
 
 #[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default, rename_all = "camelCase")]
 pub struct SelectorTerm {
     #[prost(message, repeated, tag = "1")]
@@ -159,6 +167,7 @@ pub struct SelectorTerm {
 }
 
 #[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default, rename_all = "camelCase")]
 pub struct Requirement {
     #[prost(string, tag = "1")]

@@ -58,6 +58,7 @@ pub struct AttributesClass {
 }
 
 #[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default)]
 pub struct Node {
     #[prost(message, required, tag = "1")]
@@ -65,6 +66,7 @@ pub struct Node {
 }
 
 #[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default)]
 pub struct CsiNode {
     #[prost(message, required, tag = "1")]
@@ -74,6 +76,7 @@ pub struct CsiNode {
 }
 
 #[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default)]
 pub struct CsiNodeSpec {
     #[prost(message, repeated, tag = "1")]
@@ -82,6 +85,7 @@ pub struct CsiNodeSpec {
 }
 
 #[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default, rename_all = "camelCase")]
 pub struct Registration {
     #[prost(string, tag = "1")]
@@ -100,6 +104,7 @@ impl CsiNode {
 }
 
 #[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default)]
 pub struct Attachment {
     #[prost(message, required, tag = "1")]
@@ -109,6 +114,7 @@ pub struct Attachment {
 }
 
 #[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default, rename_all = "camelCase")]
 pub struct AttachmentSpec {
     #[prost(message, required, tag = "2")]
@@ -118,6 +124,7 @@ pub struct AttachmentSpec {
 }
 
 #[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default, rename_all = "camelCase")]
 pub struct AttachmentSource {
     #[prost(string, optional, tag = "1")]

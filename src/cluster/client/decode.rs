@@ -22,6 +22,7 @@ pub enum Encoding {
 
 /// What can still be read of an object that fails as a whole.
 #[derive(Message, Serialize, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default)]
 pub struct Head {
     #[prost(message, required, tag = "1")]
@@ -29,6 +30,7 @@ pub struct Head {
 }
 
 #[derive(Message, Serialize, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default, rename_all = "camelCase")]
 pub struct Identity {
     #[prost(string, tag = "1")]
@@ -97,8 +99,9 @@ pub fn watch_event(encoding: Encoding, frame: Bytes) -> ApiResult<(String, Bytes
     match encoding {
         Encoding::Protobuf => protobuf::watch_event(frame).ok_or_else(|| undecodable("not a watch event")),
         Encoding::Json => {
-            let event: Event = json(&frame)?;
-            Ok((event.r#type, frame.slice_ref(event.object.get().as_bytes())))
+            let text = String::from_utf8_lossy(&frame);
+            let event: Event = parse(&text)?;
+            Ok((event.r#type, Bytes::copy_from_slice(event.object.get().as_bytes())))
         }
     }
 }
@@ -110,8 +113,13 @@ pub fn either<T: Message + Default + DeserializeOwned>(encoding: Encoding, bytes
     }
 }
 
-pub fn json<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> ApiResult<T> {
-    serde_json::from_slice(bytes).map_err(|error| {
+/// The API server mends bytes that are not UTF-8 in its JSON, except in the map keys that `managedFields` repeats.
+pub fn json<T: DeserializeOwned>(bytes: &[u8]) -> ApiResult<T> {
+    parse(&String::from_utf8_lossy(bytes))
+}
+
+fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> ApiResult<T> {
+    serde_json::from_str(text).map_err(|error| {
         undecodable(format!("unexpected JSON at line {}, column {}", error.line(), error.column()))
     })
 }

@@ -8,6 +8,7 @@ pub const MAGIC: &[u8] = b"k8s\0";
 
 /// Follows `MAGIC`, around every object and list.
 #[derive(Message)]
+#[prost(prost_path = "crate::model::lenient")]
 struct Envelope {
     #[prost(message, required, tag = "1")]
     of: TypeName,
@@ -16,6 +17,7 @@ struct Envelope {
 }
 
 #[derive(Message)]
+#[prost(prost_path = "crate::model::lenient")]
 struct TypeName {
     #[prost(string, tag = "1")]
     api_version: String,
@@ -24,6 +26,7 @@ struct TypeName {
 }
 
 #[derive(Message)]
+#[prost(prost_path = "crate::model::lenient")]
 struct WatchEvent {
     #[prost(string, tag = "1")]
     change: String,
@@ -32,6 +35,7 @@ struct WatchEvent {
 }
 
 #[derive(Message)]
+#[prost(prost_path = "crate::model::lenient")]
 struct Embedded {
     #[prost(bytes = "bytes", tag = "1")]
     wrapped: Bytes,

@@ -13,6 +13,7 @@ const LARGEST_OBJECT: usize = 16 << 20;
 
 /// Where a page of a list stands.
 #[derive(Message, PartialEq, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default, rename_all = "camelCase")]
 pub struct Page {
     #[prost(string, tag = "2")]

@@ -10,6 +10,7 @@ use crate::cluster::error::{ApiError, ErrorKind};
 use crate::model::or_default;
 
 #[derive(Message, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default)]
 struct Status {
     #[prost(string, tag = "3")]
@@ -24,6 +25,7 @@ struct Status {
 }
 
 #[derive(Message, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default)]
 struct Details {
     #[prost(string, tag = "1")]
@@ -34,6 +36,7 @@ struct Details {
 }
 
 #[derive(Message, Deserialize)]
+#[prost(prost_path = "crate::model::lenient")]
 #[serde(default)]
 struct Cause {
     #[prost(string, tag = "1")]

@@ -42,8 +42,8 @@ fn verbosity_picks_the_levels() {
 fn the_first_matching_pattern_raises_a_files_verbosity() {
     assert_eq!(severities(0, &[("tests", 5)]), "EeWwIiIdIt");
     assert_eq!(severities(0, &[("other", 5), ("t?s*", 2), ("*", 5)]), "EeWwIiId");
-    assert_eq!(severities(0, &[("observe/*", 2)]), "EeWwIiId");
-    assert_eq!(severities(0, &[("test", 5), ("observe*", 5)]), "EeWwIi");
+    assert_eq!(severities(0, &[("runtime/*", 2)]), "EeWwIiId");
+    assert_eq!(severities(0, &[("test", 5), ("runtime*", 5)]), "EeWwIi");
     assert_eq!(severities(2, &[("tests.rs", 0)]), "EeWwIiId");
 }
 
@@ -117,5 +117,5 @@ fn json_lines_give_back_the_exact_text() {
         json!(["Cannot save", "refused", null, null])
     );
     assert!(parsed[0]["ts"].as_f64().unwrap() > 1e12);
-    assert!(parsed[0]["caller"].as_str().unwrap().starts_with("observe/logs/tests.rs:"));
+    assert!(parsed[0]["caller"].as_str().unwrap().starts_with("runtime/logs/tests.rs:"));
 }

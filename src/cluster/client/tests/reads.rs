@@ -107,15 +107,47 @@ fn an_undecodable_object_stops_nothing_and_its_deletion_is_seen() {
     let client = client(&world);
     let scope = Scope { namespace: Some(world.name.clone()), ..Scope::default() };
     let (_, mut version) = block_on(list(&client, Kind::Snapshot, &scope)).unwrap();
-    world.create(kind::SNAPSHOT, "odd", json!({"status": {"readyToUse": "perhaps"}}));
+    let odd = world.create(kind::SNAPSHOT, "odd", json!({"status": {"readyToUse": "perhaps"}}));
     world.create(kind::SNAPSHOT, "sound", json!({"status": {"readyToUse": true}}));
     assert_eq!(block_on(list(&client, Kind::Snapshot, &scope)).unwrap().0.len(), 2);
     world.api().delete(kind::SNAPSHOT, &world.name, "odd");
 
-    let name_of = |object: &Object| Snapshot::from_object(object.clone()).unwrap().metadata.name;
-    let seen = changes(&client, Kind::Snapshot, &scope, &mut version, 2);
-    let [Change::Added(put), Change::Deleted(deleted)] = &seen[..] else { panic!("{seen:?}") };
-    assert_eq!([name_of(put), name_of(deleted)], ["sound", "odd"]);
+    let meta_of = |object: &Object| Snapshot::from_object(object.clone()).unwrap().metadata;
+    let seen = changes(&client, Kind::Snapshot, &scope, &mut version, 4);
+    let [
+        Change::Undecodable(first),
+        Change::Added(added),
+        Change::Undecodable(last),
+        Change::Deleted(deleted),
+    ] = &seen[..]
+    else {
+        panic!("{seen:?}")
+    };
+    assert_eq!([meta_of(added).name, meta_of(deleted).name], ["sound", "odd"]);
+    assert_eq!(meta_of(deleted).uid, odd["metadata"]["uid"]);
+    assert_eq!([first, last, &meta_of(deleted).resource_version], [version_of(&odd), &version, &version]);
+}
+
+#[test]
+fn a_bookmark_carries_a_quiet_watch_past_the_changes_of_others() {
+    let world = world();
+    let client = client(&world);
+    let scope = Scope { namespace: Some(world.name.clone()), name: Some("quiet".into()), labels: Vec::new() };
+    let (_, mut version) = block_on(list(&client, Kind::Claim, &scope)).unwrap();
+    let other: u64 = version_of(&world.create(kind::CLAIM, "other", plain_claim())).parse().unwrap();
+
+    // The server sends one a minute, and nothing that a client may ask brings it forward.
+    let (sender, mut receiver) = tokio::sync::mpsc::unbounded_channel();
+    let mut forward = |change| _ = sender.send(change);
+    let first_two = async { [receiver.recv().await.unwrap(), receiver.recv().await.unwrap()] };
+    let seen = block_on(async {
+        tokio::select! {
+            ended = client.watch(Kind::Claim, &scope, &mut version, &mut forward) => panic!("{ended:?}"),
+            seen = tokio::time::timeout(testkit::seconds(150), first_two) => seen.unwrap(),
+        }
+    });
+    assert_eq!(seen, [Change::Alive, Change::Bookmark(version.clone())]);
+    assert!(version.parse::<u64>().unwrap() >= other);
 }
 
 #[test]

@@ -4,7 +4,12 @@ use serde::de::DeserializeOwned;
 use testkit::Json;
 
 use super::*;
-use crate::model::{Attachment, Claim, CsiNode, Node, Pv};
+use crate::cluster::client::decode::{self, Encoding};
+use crate::cluster::client::path::api_path;
+use crate::cluster::client::protobuf::MEDIA_TYPE;
+use crate::cluster::client::request::Request;
+use crate::cluster::client::write;
+use crate::model::{Attachment, Claim, Class, CsiNode, Meta, Node, Pv};
 
 /// Creates the object, and checks that a get, a list and a watch all give the record that its JSON gives.
 fn same_in_both<T>(world: &World, kind: testkit::Kind, name: &str, mut object: Value) -> T
@@ -132,4 +137,86 @@ fn nodes_and_attachments() {
     let attachment: Attachment = same_in_both(&world, kind::ATTACHMENT, &world.name, json!({"spec": spec}));
     assert_eq!(attachment.spec.node_name, "n1");
     assert_eq!(attachment.spec.source.persistent_volume_name.unwrap(), "pv");
+}
+
+/// Turns each `~~` into a character that is cut short.
+fn cut(message: &[u8]) -> bytes::Bytes {
+    let mut message = message.to_vec();
+    while let Some(at) = message.windows(2).position(|pair| pair == b"~~") {
+        message[at..at + 2].copy_from_slice(b"\xe2\x82");
+    }
+    message.into()
+}
+
+/// Only a protobuf client can write such bytes.
+fn cut_characters(admin: &Client, kind: Kind, key: &Key) {
+    let path = api_path(kind, &key.namespace, Some(&key.name)).unwrap();
+    block_on(async {
+        let read = Request { accept: MEDIA_TYPE, ..Request::new(http::Method::GET, path.clone()) };
+        let body = cut(&admin.send(&read).await.unwrap().whole().await.unwrap());
+        let write = Request { content_type: MEDIA_TYPE, body, ..Request::new(http::Method::PUT, path) };
+        admin.submit(write).await.unwrap();
+    });
+}
+
+/// The record that a get, a list and a watch all give once the object holds such bytes.
+fn with_cut_characters<T>(world: &World, kind: testkit::Kind, mut object: Value) -> T
+where
+    T: Record + DeserializeOwned + Clone + std::fmt::Debug + PartialEq,
+{
+    let (client, key) = (client(world), Key::new(&world.name, &world.name));
+    let scope =
+        Scope { namespace: Some(key.namespace.clone()), name: Some(key.name.clone()), labels: Vec::new() };
+    object.merge(json!({"metadata": {"annotations": {"note": "caf~~"}}}));
+    let mut version = version_of(&world.create(kind, &key.name, object)).to_owned();
+    cut_characters(&connect(&world.cluster.admin_kubeconfig()).unwrap(), T::KIND, &key);
+
+    let record = get::<T>(&client, &key).unwrap();
+    assert_eq!(block_on(list(&client, T::KIND, &scope)).unwrap().0, [record.clone().into()]);
+    assert_eq!(changes(&client, T::KIND, &scope, &mut version, 1), [Change::Modified(record.clone().into())]);
+    let path = api_path(T::KIND, &key.namespace, Some(&key.name)).unwrap();
+    let as_json = block_on(client.json(http::Method::GET, &path, None)).unwrap();
+    assert_eq!(serde_json::from_value::<T>(as_json).unwrap(), record);
+    record
+}
+
+#[test]
+fn bytes_that_are_not_utf8_fail_no_record() {
+    const MENDED: &str = "caf\u{fffd}\u{fffd}";
+    let world = world();
+    let claim: Claim = with_cut_characters(&world, kind::CLAIM, plain_claim());
+    assert_eq!(claim.metadata.annotation("note"), Some(MENDED));
+    let node: Node = with_cut_characters(&world, kind::NODE, json!({}));
+    assert_eq!(node.metadata.annotation("note"), Some(MENDED));
+
+    let spec = json!({
+        "capacity": {"storage": "1"}, "accessModes": ["ReadWriteOnce"], "mountOptions": ["ro", "caf~~"],
+        "csi": {"driver": "d", "volumeHandle": "h"}, "claimRef": {"namespace": "ns", "name": "caf~~"},
+    });
+    let mut pv: Pv = with_cut_characters(&world, kind::PV, json!({"spec": spec}));
+    assert_eq!(pv.metadata.annotation("note"), Some(MENDED));
+    assert_eq!(pv.spec.mount_options, ["ro", MENDED]);
+    assert_eq!(pv.spec.claim_ref.as_ref().unwrap().name, MENDED);
+
+    // A PV's source cannot be changed, so these bytes must be there from the start.
+    pv.metadata = Meta { name: format!("{}-source", world.name), ..Meta::default() };
+    let source = pv.spec.source.csi.as_mut().unwrap();
+    (source.volume_handle, source.volume_attributes) =
+        ("caf~~".into(), [("caf~~".into(), "caf~~".into())].into());
+    let (client, create) = (client(&world), write::create_pv(&pv).unwrap());
+    block_on(client.submit(Request { body: cut(&create.body), ..create })).unwrap();
+    let source = get::<Pv>(&client, &pv.metadata.key()).unwrap().spec.source.csi.unwrap();
+    assert_eq!(source.volume_handle, MENDED);
+    assert_eq!(source.volume_attributes, [(MENDED.into(), MENDED.into())].into());
+    block_on(client.json(http::Method::GET, &api_path(Kind::Pv, "", Some(&pv.metadata.name)).unwrap(), None))
+        .unwrap();
+}
+
+#[test]
+fn such_bytes_in_json_fail_no_watch() {
+    let event =
+        cut(br#"{"type":"ADDED","object":{"metadata":{"managedFields":[{"f:~~":{}}]},"provisioner":"p"}}"#);
+    let (_, object) = decode::watch_event(Encoding::Json, event).unwrap();
+    let class = Class::from_object(decode::object(Kind::Class, Encoding::Json, &object).unwrap());
+    assert_eq!(class.unwrap().provisioner, "p");
 }

@@ -4,7 +4,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use super::*;
 use crate::cluster::{Event, Permission};
-use crate::model::{Lease, Pv, Reference, names};
+use crate::model::{Lease, Pv, PvPatch, Reference, names};
 
 #[test]
 fn an_edit_changes_one_thing_and_keeps_unknown_fields() {
@@ -39,7 +39,7 @@ fn an_edit_changes_one_thing_and_keeps_unknown_fields() {
 }
 
 #[test]
-fn writes_to_a_volume_never_reach_a_namesake() {
+fn writes_to_a_pv_never_reach_another_of_its_name() {
     let world = world();
     let (client, name) = (client(&world), world.name.as_str());
     let spec = json!({"capacity": {"storage": "1"}, "accessModes": ["ReadWriteOnce"], "csi": {"driver": "d", "volumeHandle": "h"}});
@@ -50,32 +50,82 @@ fn writes_to_a_volume_never_reach_a_namesake() {
     let first = stored();
     let (uid, version) = (first.uid.as_str(), Some(first.resource_version.as_str()));
 
-    assert_eq!(
-        fault(client.patch_pv(name, "other", None, &crate::model::PvPatch::finalizer(true))),
-        ErrorKind::Conflict
-    );
+    assert_eq!(fault(client.patch_pv(name, "other", None, &PvPatch::finalizer(true))), ErrorKind::Conflict);
     assert_eq!(fault(client.delete_pv(name, "other")), ErrorKind::Conflict);
-    block_on(client.patch_pv(name, uid, version, &crate::model::PvPatch::finalizer(true))).unwrap();
+    block_on(client.patch_pv(name, uid, version, &PvPatch::finalizer(true))).unwrap();
     assert!(
         stored().has_finalizer(names::VOLUME_FINALIZER)
             && stored().has_finalizer("kubernetes.io/pv-protection")
     );
-    assert_eq!(
-        fault(client.patch_pv(name, uid, version, &crate::model::PvPatch::finalizer(false))),
-        ErrorKind::Conflict
-    );
-    block_on(client.patch_pv(name, uid, None, &crate::model::PvPatch::finalizer(false))).unwrap();
+    assert_eq!(fault(client.patch_pv(name, uid, version, &PvPatch::finalizer(false))), ErrorKind::Conflict);
+    block_on(client.patch_pv(name, uid, None, &PvPatch::finalizer(false))).unwrap();
     assert_eq!(stored().finalizers, first.finalizers);
 
     world.api().patch(kind::PV, "", name, json!({"metadata": {"finalizers": null}}));
-    block_on(client.patch_pv(name, uid, None, &crate::model::PvPatch::finalizer(false))).unwrap();
+    block_on(client.patch_pv(name, uid, None, &PvPatch::finalizer(false))).unwrap();
     assert!(stored().finalizers.is_empty());
     block_on(client.delete_pv(name, uid)).unwrap();
     assert_eq!(fault(client.delete_pv(name, uid)), ErrorKind::NotFound);
-    assert_eq!(
-        fault(client.patch_pv(name, uid, None, &crate::model::PvPatch::finalizer(false))),
-        ErrorKind::NotFound
-    );
+    assert_eq!(fault(client.patch_pv(name, uid, None, &PvPatch::finalizer(false))), ErrorKind::NotFound);
+}
+
+#[test]
+fn a_patch_changes_what_it_names_in_one_write_and_only_in_the_version_seen() {
+    let world = world();
+    let (client, name) = (client(&world), world.name.as_str());
+    let pv = json!({
+        "metadata": {"labels": {names::KEPT: "recovered", "a": "b"}, "annotations": {names::RETAINED_BECAUSE: "x", "c": "d"}},
+        "spec": {
+            "capacity": {"storage": "1"}, "accessModes": ["ReadWriteOnce"], "csi": {"driver": "d", "volumeHandle": "h"},
+            "persistentVolumeReclaimPolicy": "Retain",
+            "claimRef": {"namespace": "shop", "name": "data", "uid": names::NO_CLAIM_UID},
+        },
+    });
+    world.create(kind::PV, name, pv);
+    let stored = || get::<Pv>(&client, &Key::global(name)).unwrap();
+    let send = async |seen: &Pv, patch: &PvPatch| {
+        client.patch_pv(name, &seen.metadata.uid, Some(&seen.metadata.resource_version), patch).await
+    };
+    let promote = PvPatch {
+        finalizer: Some(true),
+        reclaim_policy: Some("Delete".into()),
+        claim_uid: Some("real".into()),
+        labels: vec![(names::KEPT, None)],
+        annotations: vec![(names::RETAINED_BECAUSE, None)],
+    };
+    let keep = PvPatch {
+        finalizer: Some(false),
+        reclaim_policy: Some("Retain".into()),
+        claim_uid: None,
+        labels: vec![(names::KEPT, Some("shared".into()))],
+        annotations: vec![(names::RETAINED_BECAUSE, Some("y".into()))],
+    };
+
+    let stale = stored();
+    world.api().patch(kind::PV, "", name, json!({"metadata": {"labels": {"by": "hand"}}}));
+    let edited = stored();
+    assert_eq!(fault(send(&stale, &promote)), ErrorKind::Conflict);
+    assert_eq!(stored(), edited);
+
+    for (patch, policy, kept, because) in
+        [(promote, "Delete", None, None), (keep, "Retain", Some("shared"), Some("y"))]
+    {
+        let mut expected = stored();
+        block_on(send(&expected, &patch)).unwrap();
+        let mut after = stored();
+        assert_eq!(
+            (&*after.spec.persistent_volume_reclaim_policy, after.claim_uid()),
+            (policy, Some("real"))
+        );
+        assert_eq!(after.metadata.labels.get(names::KEPT).map(String::as_str), kept);
+        assert_eq!(after.metadata.annotation(names::RETAINED_BECAUSE), because);
+        // `apply` is what the simulation's server does, so it must agree with the real one in all else too.
+        patch.apply(&mut expected);
+        expected.metadata.resource_version.clone_from(&after.metadata.resource_version);
+        expected.metadata.finalizers.sort();
+        after.metadata.finalizers.sort();
+        assert_eq!(after, expected);
+    }
 }
 
 #[test]
