@@ -103,7 +103,7 @@ pub struct JournalFlags {
     /// Record each request in Leases before sending it. When that fails, auto works from memory and required waits
     #[arg(long, value_name = "auto|required|off", value_parser = values::journal_mode, default_value = "auto")]
     pub journal: JournalMode,
-    /// Reclaim policy of a volume recovered after its claim is gone. With auto it is the class's, unless the record is suspect
+    /// For a volume recovered after its claim is gone: auto gives it the class's reclaim policy if there is proof that it was never used; retain accepts no proof for an intent that another process opened
     #[arg(long, value_name = "auto|retain", value_parser = values::recovered_volumes, default_value = "auto")]
     pub recovered_volumes: RecoveredVolumes,
 }
@@ -111,7 +111,7 @@ pub struct JournalFlags {
 #[derive(Args, Debug)]
 pub struct ElectionFlags {
     /// Work only while holding a Lease
-    #[arg(long, alias = "enable-leader-election")]
+    #[arg(long)]
     pub leader_election: bool,
     /// Namespace of that Lease and of the journal [default: the pod's]
     #[arg(long, value_name = "NAMESPACE")]

@@ -55,12 +55,12 @@ pub fn namespace(flags: &ElectionFlags, host: &Host, notices: &mut Vec<String>) 
         if is_dns_label(&name) {
             return Ok(name);
         }
-        let fault = format!("{source}: {name:?} is not a valid namespace");
+        let message = format!("{source}: {name:?} is not a valid namespace");
         if flags.leader_election {
-            return Err(Exit::usage(fault));
+            return Err(Exit::usage(message));
         }
         // Without election the Go sidecar never looks at the value, so it must not stop us either.
-        notices.push(format!("{fault}, and is ignored"));
+        notices.push(format!("{message}, and is ignored"));
     }
     Ok("default".into())
 }

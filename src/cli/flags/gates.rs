@@ -10,7 +10,7 @@ const TOPOLOGY: &str = "Topology";
 const ATTRIBUTES_CLASS: &str = "VolumeAttributesClass";
 const CROSS_NAMESPACE: &str = "CrossNamespaceVolumeDataSource";
 
-/// The Go sidecar links the API server's library, and so accepts its gates.
+/// The Go sidecar links the API server's library, and so accepts its gates. These are from all releases.
 const API_SERVER_GATES: &str = "\
     APIResponseCompression APIServerIdentity APIServerTracing APIServingWithRoutine \
     AggregatedDiscoveryRemoveBetaType AllowParsingUserUIDFromCertAuth AllowUnsafeMalformedObjectDeletion \
@@ -24,12 +24,14 @@ const API_SERVER_GATES: &str = "\
     StructuredAuthenticationConfiguration StructuredAuthenticationConfigurationEgressSelector \
     StructuredAuthenticationConfigurationJWKSMetrics TokenRequestServiceAccountUIDValidation \
     UnauthenticatedHTTP2DOSMitigation UnknownVersionInteroperabilityProxy \
-    WatchCacheInitializationPostStartHook WatchList ComponentFlagz ComponentStatusz NativeHistograms";
+    WatchCacheInitializationPostStartHook WatchList ComponentFlagz ComponentStatusz NativeHistograms \
+    ComponentSLIs StrictCostEnforcementForVAP StrictCostEnforcementForWebhooks \
+    StructuredAuthorizationConfiguration WatchFromStorageWithoutResourceVersion";
 
 pub fn resolve(lists: &[Pairs<bool>], notices: &mut Vec<String>) -> Result<Gates, Exit> {
     let set: BTreeMap<&str, bool> = lists.iter().flatten().map(|(name, on)| (name.as_str(), *on)).collect();
     for (&name, &on) in &set {
-        let remark = match name {
+        let effect = match name {
             TOPOLOGY | ATTRIBUTES_CLASS if on => "is the default and can be left out",
             TOPOLOGY | ATTRIBUTES_CLASS => "turns off a generally available feature",
             CROSS_NAMESPACE | "AllAlpha" | "AllBeta" => continue,
@@ -40,7 +42,7 @@ pub fn resolve(lists: &[Pairs<bool>], notices: &mut Vec<String>) -> Result<Gates
             }
             _ => return Err(unknown(name)),
         };
-        notices.push(format!("feature gate {name}={on} {remark}"));
+        notices.push(format!("feature gate {name}={on} {effect}"));
     }
     let value = |name: &str| set.get(name).copied();
     Ok(Gates {

@@ -4,6 +4,7 @@ mod args;
 mod election;
 mod gates;
 mod limits;
+mod retired;
 mod settings;
 mod syntax;
 #[cfg(test)]

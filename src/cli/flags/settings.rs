@@ -18,7 +18,7 @@ const UID_LENGTH: usize = 36;
 pub fn resolve(line: &CommandLine, host: &Host) -> Result<Config, Exit> {
     let flags = &line.flags;
     let volumes = &flags.volumes;
-    let mut limits = Limits { notices: line.ignored.clone() };
+    let mut limits = Limits { notices: line.warnings.clone() };
     // The Go sidecar's order, which decides the exit code when several things are wrong.
     let logging = logging(&flags.logs, &mut limits.notices)?;
     let gates = gates::resolve(&volumes.feature_gates, &mut limits.notices)?;
@@ -95,12 +95,12 @@ fn socket(address: &str) -> Result<PathBuf, Exit> {
     let refuse = |why: &str| Err(Exit::unsupported(format!("--csi-address: {address:?} {why}")));
     let path = address.strip_prefix("unix://").unwrap_or(address);
     if !path.starts_with('/') {
-        let fault = match path == address {
+        let cause = match path == address {
             true => "a connection is only supported for unix:// addresses",
             false => "it has an invalid (non-empty) authority",
         };
         return refuse(&format!(
-            "is not a Unix socket's absolute path: {fault}; write /path or unix:///path"
+            "is not a Unix socket's absolute path: {cause}; write /path or unix:///path"
         ));
     }
     let path: PathBuf = PathBuf::from(path).components().collect();
@@ -172,9 +172,15 @@ fn capacity(flags: &CapacityFlags, host: &Host, limits: &mut Limits) -> Result<O
     if !flags.enable_capacity {
         return Ok(None);
     }
-    let namespace = host.required("NAMESPACE", "--enable-capacity")?;
+    // Up to v2.1 the Go sidecar read POD_NAMESPACE.
+    let is_for_version_2 = host.variable("NAMESPACE").is_none() && host.variable("POD_NAMESPACE").is_some();
+    if is_for_version_2 {
+        limits.notices.push("NAMESPACE is not set, so capacity objects go to POD_NAMESPACE".into());
+    }
+    let variable = if is_for_version_2 { "POD_NAMESPACE" } else { "NAMESPACE" };
+    let namespace = host.required(variable, "--enable-capacity")?;
     if !is_dns_label(&namespace) {
-        return Err(Exit::usage(format!("NAMESPACE: {namespace:?} is not a valid namespace")));
+        return Err(Exit::usage(format!("{variable}: {namespace:?} is not a valid namespace")));
     }
     let owner = match flags.capacity_ownerref_level {
         ..0 => None,

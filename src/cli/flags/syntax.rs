@@ -3,12 +3,11 @@
 use std::any::TypeId;
 
 use clap::error::ErrorKind;
-use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, Command, CommandFactory, FromArgMatches};
 
-use super::Exit;
 use super::args::Flags;
 use super::values::{self, Nanos};
+use super::{Exit, retired};
 
 const ABOUT: &str = "Creates and deletes a CSI driver's volumes for PersistentVolumeClaims.";
 const USAGE: &str = "csi-provisioner [FLAGS]\n       csi-provisioner COMMAND [--help]";
@@ -19,7 +18,7 @@ const TEMPLATE: &str = "\
 
 Commands for when something is wrong (first word only):
   explain   Say why a claim is pending or a PV is stuck
-  doctor    Check the flags, the driver, the rights and the Lease
+  doctor    Check the flags, the driver, the permissions and the Lease
 
 Commands for before a swap or a rollback:
   intents   List the requests that the journal holds open
@@ -30,47 +29,22 @@ A DURATION has units, as in 500ms or 1m30s.
 
 {all-args}";
 
-const ONE_STREAM: &str = "logs always go to stderr, in one format";
-
-/// Flags that are accepted so that existing manifests start, with why they do nothing.
-const IDLE_SWITCHES: [(&str, &str); 8] = [
-    ("automaxprocs", "all work runs on one thread"),
-    ("enable-pprof", "there is no Go runtime to profile"),
-    ("logtostderr", ONE_STREAM),
-    ("alsologtostderr", ONE_STREAM),
-    ("add_dir_header", ONE_STREAM),
-    ("skip_headers", ONE_STREAM),
-    ("skip_log_headers", ONE_STREAM),
-    ("one_output", ONE_STREAM),
-];
-const IDLE_OPTIONS: [(&str, &str); 6] = [
-    ("connection-timeout", "the driver is awaited without a limit"),
-    ("log_dir", ONE_STREAM),
-    ("log_file", ONE_STREAM),
-    ("log_file_max_size", ONE_STREAM),
-    ("log_backtrace_at", ONE_STREAM),
-    ("stderrthreshold", ONE_STREAM),
-];
-
 pub struct CommandLine {
     pub flags: Flags,
-    /// One warning for each thing that was typed and has no effect.
-    pub ignored: Vec<String>,
+    /// One warning for each thing that was typed and is retired, or has no effect.
+    pub warnings: Vec<String>,
 }
 
 pub fn read(args: &[String]) -> Result<CommandLine, Exit> {
     let refuse = |error: clap::Error| explain(&error, args);
     let matches = command().try_get_matches_from(args).map_err(refuse)?;
-    let flags = Flags::from_arg_matches(&matches).map_err(refuse)?;
-    let idle = IDLE_SWITCHES.iter().chain(&IDLE_OPTIONS);
-    let typed = idle.filter(|(name, _)| matches.value_source(name) == Some(ValueSource::CommandLine));
-    let mut ignored: Vec<_> = typed.map(|(name, why)| format!("--{name} has no effect: {why}")).collect();
-    ignored.extend(flags.stray_words.iter().map(|word| stray_word(word)));
-    Ok(CommandLine { flags, ignored })
+    let mut flags = Flags::from_arg_matches(&matches).map_err(refuse)?;
+    let mut warnings = retired::apply(&matches, &mut flags);
+    warnings.extend(flags.stray_words.iter().map(|word| stray_word(word)));
+    Ok(CommandLine { flags, warnings })
 }
 
 pub fn command() -> Command {
-    let hidden = |name: &'static str, action| Arg::new(name).long(name).hide(true).action(action);
     Flags::command()
         .name("csi-provisioner")
         .about(ABOUT)
@@ -80,8 +54,7 @@ pub fn command() -> Command {
         .next_line_help(true)
         .no_binary_name(true)
         .args_override_self(true)
-        .args(IDLE_SWITCHES.map(|(name, _)| hidden(name, ArgAction::SetTrue)))
-        .args(IDLE_OPTIONS.map(|(name, _)| hidden(name, ArgAction::Set)))
+        .args(retired::args())
         .mut_args(like_pflag)
 }
 

@@ -200,6 +200,8 @@ fn retired_gates_warn_and_unknown_ones_are_fatal() {
         "APIResponseCompression",
         "NativeHistograms",
         "WatchList",
+        "ComponentSLIs",
+        "WatchFromStorageWithoutResourceVersion",
     ] {
         assert!(accepted(&format!("--feature-gates={gate}=true")).notices[0].contains(gate));
     }
@@ -229,6 +231,15 @@ fn the_kubeconfig_variable_is_one_path_and_beats_the_flag() {
     for (variable, expected) in [("/a:/b", "/a:/b"), ("", "/flag")] {
         let config = parse_args(&words("--kubeconfig=/flag"), &[("KUBECONFIG", variable)], None).unwrap();
         assert_eq!(config.api.kubeconfigs, [PathBuf::from(expected)]);
+    }
+}
+
+#[test]
+fn capacity_falls_back_on_the_namespace_variable_of_version_2() {
+    for (variable, expected, warnings) in [("new", "new", 0), ("", "old", 1)] {
+        let variables = [("NAMESPACE", variable), ("POD_NAMESPACE", "old"), ("POD_NAME", "pod")];
+        let config = parse_args(&words("--enable-capacity"), &variables, None).unwrap();
+        assert_eq!((config.capacity.unwrap().namespace.as_str(), config.notices.len()), (expected, warnings));
     }
 }
 

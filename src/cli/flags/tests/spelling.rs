@@ -44,9 +44,31 @@ fn two_dashes_end_the_flags() {
 }
 
 #[test]
-fn the_old_election_flag_is_the_same_flag() {
-    assert!(accepted("--leader-election=false --enable-leader-election").election.is_some());
-    assert!(accepted("--leader-election --enable-leader-election=false").election.is_none());
+fn a_renamed_flag_keeps_its_meaning_with_a_warning_and_the_last_spelling_wins() {
+    for (old, off, new) in [
+        ("--enable-leader-election", "=false", "--leader-election"),
+        ("--capacity-controller-deployment-mode=central", "=", "--enable-capacity"),
+    ] {
+        let name = old.split('=').next().unwrap();
+        let quiet = |line: String| Config { notices: Vec::new(), ..accepted(&line) };
+        assert!(accepted(old).notices[0].starts_with(name));
+        assert_eq!(quiet(old.into()), accepted(new));
+        assert_eq!(quiet(format!("{new}=false {old}")), accepted(new));
+        assert_eq!(quiet(format!("{old} {new}=false")), Config::default());
+        assert_eq!(quiet(format!("{new} {name}{off}")), Config::default());
+    }
+    assert_refused(2, &["--capacity-controller-deployment-mode=local"]);
+}
+
+#[test]
+fn an_election_on_endpoints_becomes_one_on_a_lease_and_the_risk_is_named() {
+    for (kind, is_risky) in
+        [("", true), ("--leader-election-type=endpoints", true), ("--leader-election-type leases", false)]
+    {
+        let config = accepted(&format!("--enable-leader-election {kind}"));
+        assert_eq!(config.election, accepted("--leader-election").election);
+        assert_eq!(config.notices.iter().any(|each| each.contains("both will work")), is_risky, "{kind}");
+    }
 }
 
 #[test]
@@ -90,7 +112,9 @@ fn mistakes_name_the_flag() {
 fn retired_flags_change_nothing_and_say_so() {
     let flags = "--logtostderr=false --alsologtostderr --add_dir_header --skip_headers --skip_log_headers \
         --one_output --log_dir=/d --log_file=f --log_backtrace_at=a.go:1 --log_file_max_size=1 \
-        --stderrthreshold=INFO --connection-timeout=24h --automaxprocs=true --enable-pprof --log-flush-frequency=1s";
+        --stderrthreshold=INFO --connection-timeout=24h --automaxprocs=true --enable-pprof --log-flush-frequency=1s \
+        --provisioner=old.name --leader-election-type=endpoints --alsologtostderrthreshold=INFO \
+        --legacy_stderr_threshold_behavior=false";
     for flag in flags.split_whitespace() {
         let config = accepted(flag);
         assert!(config.notices[0].starts_with(flag.split('=').next().unwrap()), "{:?}", config.notices);
