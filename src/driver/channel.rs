@@ -2,6 +2,7 @@
 
 use std::fmt::Debug;
 use std::io::ErrorKind;
+use std::marker::PhantomData;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -19,13 +20,18 @@ use tokio::time::{Instant, timeout};
 use tonic::Code;
 use tonic::body::Body;
 use tonic::client::Grpc;
+use tonic::codec::{BufferSettings, Codec};
+use tonic_prost::{ProstCodec, ProstDecoder, ProstEncoder};
 
-use super::codec::LeanCodec;
-use super::metrics::Meter;
-use super::witness::{Witness, local};
+use super::metrics::CallMetrics;
+use super::wire_status::{WireStatus, local};
 use crate::model::CallError;
 use crate::model::causes::with_causes;
 use crate::model::csi;
+
+const FIRST_BYTES: usize = 512;
+/// Matters only to streams, which CSI's controller calls are not.
+const BYTES_BETWEEN_YIELDS: usize = 32 << 10;
 
 /// A request, which knows its method and the type of its reply.
 pub trait Call: Message + Debug + Default + 'static {
@@ -57,7 +63,7 @@ calls! {
 pub struct Channel {
     sender: http2::SendRequest<Body>,
     answers: Arc<AtomicU64>,
-    pub meter: Meter,
+    pub metrics: CallMetrics,
     pub timeout: Duration,
 }
 
@@ -76,7 +82,7 @@ impl Channel {
         let (sender, connection) =
             handshake.map_err(|error| format!("cannot connect: {}", with_causes(&error)))?;
         Ok((
-            Self { sender, answers: Arc::default(), meter: Meter::unnamed(), timeout },
+            Self { sender, answers: Arc::default(), metrics: CallMetrics::unnamed(), timeout },
             tokio::spawn(connection),
         ))
     }
@@ -96,7 +102,7 @@ impl Channel {
             _ => Err(local(Code::DeadlineExceeded, "context deadline exceeded")),
         };
         let code = outcome.as_ref().map_or_else(CallError::code_name, |_| "OK".into());
-        self.meter.record(C::METHOD, &code, migrated, began.elapsed());
+        self.metrics.record(C::METHOD, &code, migrated, began.elapsed());
         if !outcome.as_ref().is_err_and(|error| !error.from_driver) {
             self.answers.fetch_add(1, Ordering::Relaxed);
         }
@@ -108,15 +114,42 @@ impl Channel {
     }
 
     async fn exchange<C: Call>(&self, message: C) -> Result<C::Reply, CallError> {
-        let witness = Witness::default();
+        let wire_status = WireStatus::default();
         let transport = tower::service_fn(|request| {
-            let witness = witness.clone();
-            self.sender.clone().send_request(request).map(|response| witness.observe(response))
+            let wire_status = wire_status.clone();
+            self.sender.clone().send_request(request).map(|response| wire_status.observe(response))
         });
         let mut request = tonic::Request::new(message);
         request.set_timeout(self.timeout);
         let mut grpc = Grpc::with_origin(transport, Uri::from_static("http://localhost"));
         let outcome = grpc.unary(request, PathAndQuery::from_static(C::METHOD), LeanCodec::default()).await;
-        witness.judge(outcome.map(tonic::Response::into_inner))
+        wire_status.outcome_of(outcome.map(tonic::Response::into_inner))
     }
+}
+
+/// Protobuf for tonic, with buffers that start small. Its own takes 16 KiB for each call in flight.
+#[derive(Default)]
+struct LeanCodec<Request, Reply>(PhantomData<(Request, Reply)>);
+
+impl<Request, Reply> Codec for LeanCodec<Request, Reply>
+where
+    Request: Message + 'static,
+    Reply: Message + Default + 'static,
+{
+    type Encode = Request;
+    type Decode = Reply;
+    type Encoder = ProstEncoder<Request>;
+    type Decoder = ProstDecoder<Reply>;
+
+    fn encoder(&mut self) -> Self::Encoder {
+        ProstCodec::<Request, Reply>::raw_encoder(buffers())
+    }
+
+    fn decoder(&mut self) -> Self::Decoder {
+        ProstCodec::<Request, Reply>::raw_decoder(buffers())
+    }
+}
+
+fn buffers() -> BufferSettings {
+    BufferSettings::new(FIRST_BYTES, BYTES_BETWEEN_YIELDS)
 }

@@ -13,12 +13,12 @@ static WITH_MIGRATED: LazyLock<HistogramVec> =
     LazyLock::new(|| histogram(&["driver_name", "method_name", "grpc_status_code", "migrated"]));
 
 #[derive(Clone)]
-pub struct Meter {
+pub struct CallMetrics {
     driver: String,
     replaces_in_tree: bool,
 }
 
-impl Meter {
+impl CallMetrics {
     /// For the calls that come before the driver has told its name.
     pub fn unnamed() -> Self {
         Self { driver: "unknown-driver".into(), replaces_in_tree: false }
@@ -62,9 +62,9 @@ mod tests {
 
     #[test]
     fn only_a_driver_that_replaces_an_in_tree_plugin_has_the_migrated_label() {
-        let meter = Meter { driver: "ebs.csi.aws.com".into(), replaces_in_tree: true };
+        let metrics = CallMetrics { driver: "ebs.csi.aws.com".into(), replaces_in_tree: true };
         for migrated in [true, false, false] {
-            meter.record("/call", "OK", migrated, Duration::ZERO);
+            metrics.record("/call", "OK", migrated, Duration::ZERO);
         }
         let count = |migrated| WITH_MIGRATED.with_label_values(&["ebs.csi.aws.com", "/call", "OK", migrated]);
         assert_eq!([count("true").get_sample_count(), count("false").get_sample_count()], [1, 2]);

@@ -1,16 +1,51 @@
 //! The CSI driver.
+//!
+//! The two traits here are the whole of what the sidecar asks of it. `Socket` answers over a gRPC `channel`, and the
+//! simulation from memory. `Driver` keeps a connection, through late starts, restarts and hangs.
 
 mod channel;
-mod codec;
-mod connection;
-mod handshake;
 mod metrics;
 mod reconnect;
 mod socket;
 #[cfg(test)]
 mod tests;
-mod witness;
+mod wire_status;
 
-pub use connection::{Connection, Endpoint};
+use std::rc::Rc;
+
+use async_trait::async_trait;
 pub use reconnect::Driver;
 pub use socket::Socket;
+
+use crate::model::{CallError, Capabilities, Secret, csi};
+
+#[async_trait(?Send)]
+pub trait Endpoint {
+    /// One try at connecting and at the whole handshake. The error says what is wrong, for an operator.
+    async fn connect(&self) -> Result<Rc<dyn Connection>, String>;
+}
+
+/// One connection to a driver that has passed the handshake. Every call has the `--timeout` deadline.
+#[async_trait(?Send)]
+pub trait Connection {
+    fn capabilities(&self) -> &Capabilities;
+
+    /// `migrated` is for the metrics: the volume is an in-tree plugin's.
+    async fn create_volume(
+        &self,
+        request: csi::CreateVolumeRequest,
+        secret: &Secret,
+        migrated: bool,
+    ) -> Result<Option<csi::Volume>, CallError>;
+
+    async fn delete_volume(&self, id: &str, secret: &Secret, migrated: bool) -> Result<(), CallError>;
+
+    async fn capacity(&self, request: csi::GetCapacityRequest)
+    -> Result<csi::GetCapacityResponse, CallError>;
+
+    /// Returns, with the cause, once the connection has closed or the driver has stopped answering.
+    async fn lost(&self) -> String;
+
+    /// Returns once no call is in flight. Only a connection that is lost without closing can still have any.
+    async fn until_idle(&self) {}
+}

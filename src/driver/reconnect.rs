@@ -1,13 +1,14 @@
-//! Keeps a session with the driver, through late starts, restarts and hangs.
+//! Keeps a connection to the driver, through late starts, restarts and hangs.
 
 use std::cell::RefCell;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout};
+use futures::future::join_all;
+use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
-use super::connection::{Connection, Endpoint};
+use super::{Connection, Endpoint};
 use crate::model::Capabilities;
 use crate::model::config::RetryDelays;
 use crate::runtime::health::{Condition, Health};
@@ -18,17 +19,20 @@ const DELAYS: RetryDelays = RetryDelays { first: Duration::from_millis(50), long
 const NOT_YET: &str = "the first handshake has not ended";
 
 pub struct Driver {
-    session: RefCell<Result<Rc<dyn Connection>, String>>,
-    /// From the last handshake, also while there is no session.
+    connection: RefCell<Result<Rc<dyn Connection>, String>>,
+    /// From the last handshake, also while there is no connection.
     capabilities: RefCell<Option<Capabilities>>,
+    /// The connections that were lost, for as long as a call holds them.
+    lost: RefCell<Vec<Weak<dyn Connection>>>,
     pub changed: Signal,
 }
 
 impl Default for Driver {
     fn default() -> Self {
         Self {
-            session: RefCell::new(Err(NOT_YET.into())),
+            connection: RefCell::new(Err(NOT_YET.into())),
             capabilities: RefCell::default(),
+            lost: RefCell::default(),
             changed: Signal::default(),
         }
     }
@@ -37,11 +41,11 @@ impl Default for Driver {
 impl Driver {
     /// The error says why there is none.
     pub fn connection(&self) -> Result<Rc<dyn Connection>, String> {
-        self.session.borrow().clone()
+        self.connection.borrow().clone()
     }
 
     pub fn is_up(&self) -> bool {
-        self.session.borrow().is_ok()
+        self.connection.borrow().is_ok()
     }
 
     pub async fn capabilities(&self) -> Capabilities {
@@ -52,11 +56,20 @@ impl Driver {
         self.changed.until(|| self.capabilities.borrow().as_ref() != Some(known)).await;
     }
 
+    /// Also waits for the calls in flight, which the caller would cut by giving up the Lease. No new ones start while
+    /// the driver is down, so that takes `--timeout` at most.
     pub async fn until_down_for(&self, span: Duration) {
         loop {
             self.changed.until(|| !self.is_up()).await;
-            if timeout(span, self.changed.until(|| self.is_up())).await.is_err() {
-                return;
+            let down = async {
+                sleep(span).await;
+                let lost: Vec<_> = self.lost.borrow().iter().filter_map(Weak::upgrade).collect();
+                join_all(lost.iter().map(|connection| connection.until_idle())).await;
+            };
+            tokio::select! {
+                biased;
+                () = self.changed.until(|| self.is_up()) => {}
+                () = down => return,
             }
         }
     }
@@ -68,13 +81,15 @@ impl Driver {
         loop {
             let cause = match endpoint.connect().await {
                 Err(cause) => cause,
-                Ok(session) => {
-                    if let Err(change) = self.adopt(&session) {
+                Ok(connection) => {
+                    if let Err(change) = self.adopt(&connection) {
                         return change;
                     }
                     health.set("driver", None);
                     let began = Instant::now();
-                    let cause = session.lost().await;
+                    let cause = connection.lost().await;
+                    self.lost.borrow_mut().retain(|earlier| earlier.strong_count() > 0);
+                    self.lost.borrow_mut().push(Rc::downgrade(&connection));
                     since = clock();
                     // A driver that hangs up after each handshake is backed off from, too.
                     if began.elapsed() >= DELAYS.longest {
@@ -83,7 +98,7 @@ impl Driver {
                     cause
                 }
             };
-            if self.session.replace(Err(cause.clone())).err().as_ref() != Some(&cause) {
+            if self.connection.replace(Err(cause.clone())).err().as_ref() != Some(&cause) {
                 warn!(cause, "The driver is unavailable; trying again until it answers");
                 health.set(
                     "driver",
@@ -97,8 +112,8 @@ impl Driver {
         }
     }
 
-    fn adopt(&self, session: &Rc<dyn Connection>) -> Result<(), String> {
-        let capabilities = session.capabilities();
+    fn adopt(&self, connection: &Rc<dyn Connection>) -> Result<(), String> {
+        let capabilities = connection.capabilities();
         if let Some(before) =
             self.capabilities.borrow().as_ref().filter(|before| before.name != capabilities.name)
         {
@@ -109,7 +124,7 @@ impl Driver {
         }
         info!(driver = capabilities.name, "Connected to the CSI driver");
         self.capabilities.replace(Some(capabilities.clone()));
-        *self.session.borrow_mut() = Ok(session.clone());
+        *self.connection.borrow_mut() = Ok(connection.clone());
         METRICS.driver_connected.set(1.0);
         self.changed.raise();
         Ok(())
@@ -122,6 +137,7 @@ mod tests {
 
     use async_trait::async_trait;
     use k8s_openapi::jiff::Timestamp;
+    use tokio::time::timeout;
 
     use super::*;
     use crate::model::CallError;
@@ -173,8 +189,10 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_driver_that_hangs_up_after_each_handshake_is_not_redialled_in_a_rush() {
-        let (driver, link, health) = (Flapping::default(), Driver::default(), Health::default());
-        timeout(Duration::from_secs(60), link.maintain(&driver, &health, Timestamp::now)).await.unwrap_err();
-        assert!((30..150).contains(&driver.handshakes.get()), "{:?}", driver.handshakes);
+        let (endpoint, driver, health) = (Flapping::default(), Driver::default(), Health::default());
+        timeout(Duration::from_secs(60), driver.maintain(&endpoint, &health, Timestamp::now))
+            .await
+            .unwrap_err();
+        assert!((30..150).contains(&endpoint.handshakes.get()), "{:?}", endpoint.handshakes);
     }
 }

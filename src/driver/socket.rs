@@ -1,31 +1,24 @@
-//! A driver behind a Unix socket, and how we notice that it is gone.
+//! A driver behind a Unix socket: the handshake, the calls, and how we notice that it is gone.
 
 use std::path::{Path, PathBuf};
-use std::pin::pin;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
-use tokio::sync::Notify;
+use tokio::sync::watch;
 use tokio::task::AbortHandle;
-use tokio::time::{sleep, timeout};
 use tonic::Code;
 
 use super::channel::{Call, Channel};
-use super::connection::{Connection, Endpoint};
-use super::handshake;
-use crate::model::CallError;
-use crate::model::Capabilities;
-use crate::model::Secret;
-use crate::model::csi;
+use super::metrics::CallMetrics;
+use super::{Connection, Endpoint};
+use crate::model::csi::controller_service_capability::{self as controller, rpc::Type as Rpc};
+use crate::model::csi::plugin_capability::{self as plugin, service::Type as Service};
+use crate::model::{CallError, Capabilities, Secret, csi};
 
-/// How long a call goes unanswered before we ask whether the driver is there at all.
-const SUSPICIOUS_SILENCE: Duration = Duration::from_secs(10);
 const LONGEST_PROBE: Duration = Duration::from_secs(30);
-const PAUSE_BETWEEN_PROBES: Duration = Duration::from_secs(2);
 
 pub struct Socket {
     path: PathBuf,
@@ -37,7 +30,10 @@ pub struct Socket {
 struct GrpcConnection {
     channel: Channel,
     capabilities: Capabilities,
-    suspicion: Arc<Notify>,
+    /// Tells the watchdog of a call that timed out in silence, with the count of answers that stood still.
+    unanswered: watch::Sender<u64>,
+    /// Each call in flight holds a receiver.
+    in_flight: watch::Sender<()>,
     loss: Shared<BoxFuture<'static, String>>,
     watchdog: AbortHandle,
 }
@@ -57,10 +53,10 @@ impl Endpoint for Socket {
         let at_place = move |cause: String| format!("{place}: {cause}");
         let (mut channel, closed) = Channel::open(&self.path, self.timeout).await.map_err(&at_place)?;
         let capabilities =
-            handshake::run(&mut channel, self.node_info, self.replaces_in_tree).await.map_err(&at_place)?;
+            handshake(&mut channel, self.node_info, self.replaces_in_tree).await.map_err(&at_place)?;
 
-        let suspicion = Arc::new(Notify::new());
-        let hung = tokio::spawn(until_hung(channel.clone(), Arc::clone(&suspicion)));
+        let unanswered = watch::Sender::new(0);
+        let hung = tokio::spawn(until_hung(channel.clone(), unanswered.subscribe()));
         let watchdog = hung.abort_handle();
         let loss = async move {
             at_place(tokio::select! {
@@ -71,24 +67,73 @@ impl Endpoint for Socket {
         Ok(Rc::new(GrpcConnection {
             channel,
             capabilities,
-            suspicion,
+            unanswered,
+            in_flight: watch::Sender::new(()),
             loss: loss.boxed().shared(),
             watchdog,
         }))
     }
 }
 
-/// A driver that answers anything at all while the Probe is out is merely busy.
-async fn until_hung(mut channel: Channel, suspicion: Arc<Notify>) -> String {
+/// Asks a driver whether it is ready, what it is called and what it can do.
+async fn handshake(
+    channel: &mut Channel,
+    node_info: bool,
+    replaces_in_tree: fn(&str) -> bool,
+) -> Result<Capabilities, String> {
+    if ask(channel, csi::ProbeRequest {}).await?.ready == Some(false) {
+        return Err("the driver says that it is not ready".into());
+    }
+    let name = ask(channel, csi::GetPluginInfoRequest {}).await?.name;
+    if name.is_empty() {
+        return Err("GetPluginInfo gave an empty driver name".into());
+    }
+    channel.metrics = CallMetrics::named(&name, replaces_in_tree(&name));
+
+    let services = ask(channel, csi::GetPluginCapabilitiesRequest {}).await?.capabilities;
+    let serves = |wanted: Service| {
+        let wanted = plugin::Type::Service(plugin::Service { r#type: wanted.into() });
+        services.iter().any(|each| each.r#type == Some(wanted))
+    };
+    let calls = ask(channel, csi::ControllerGetCapabilitiesRequest {}).await?.capabilities;
+    let can = |wanted: Rpc| {
+        let wanted = controller::Type::Rpc(controller::Rpc { r#type: wanted.into() });
+        calls.iter().any(|each| each.r#type == Some(wanted))
+    };
+    let local =
+        if node_info { ask(channel, csi::NodeGetInfoRequest {}).await?.accessible_topology } else { None };
+    Ok(Capabilities {
+        name,
+        provisions: serves(Service::ControllerService) && can(Rpc::CreateDeleteVolume),
+        topology: serves(Service::VolumeAccessibilityConstraints),
+        attaches: can(Rpc::PublishUnpublishVolume),
+        snapshots: can(Rpc::CreateDeleteSnapshot),
+        clones: can(Rpc::CloneVolume),
+        modifies: can(Rpc::ModifyVolume),
+        single_node_multi_writer: can(Rpc::SingleNodeMultiWriter),
+        local_segment: local.map(|topology| topology.segments),
+    })
+}
+
+async fn ask<C: Call>(channel: &Channel, request: C) -> Result<C::Reply, String> {
+    let method = C::METHOD.rsplit('/').next().unwrap_or_default();
+    channel.call(request, false).await.map_err(|error| format!("{method} failed: {error}"))
+}
+
+/// A driver whose threads are all taken answers no Probe, and is merely busy. So none is sent until a call has run
+/// out its whole deadline with no answer to anything. New calls are no answers, and so cannot hide a frozen driver.
+async fn until_hung(mut channel: Channel, mut unanswered: watch::Receiver<u64>) -> String {
     channel.timeout = channel.timeout.min(LONGEST_PROBE);
-    loop {
-        suspicion.notified().await;
-        let answers = channel.answers();
-        if timed_out(&channel.call(csi::ProbeRequest {}, false).await) && channel.answers() == answers {
+    while unanswered.changed().await.is_ok() {
+        let answers = *unanswered.borrow_and_update();
+        if channel.answers() == answers
+            && timed_out(&channel.call(csi::ProbeRequest {}, false).await)
+            && channel.answers() == answers
+        {
             return format!("a call went unanswered, and so did a Probe for {:?}", channel.timeout);
         }
-        sleep(PAUSE_BETWEEN_PROBES).await;
     }
+    "the connection is no longer in use".into()
 }
 
 fn timed_out<T>(outcome: &Result<T, CallError>) -> bool {
@@ -97,16 +142,12 @@ fn timed_out<T>(outcome: &Result<T, CallError>) -> bool {
 
 impl GrpcConnection {
     async fn call<C: Call>(&self, request: C, migrated: bool) -> Result<C::Reply, CallError> {
-        let mut call = pin!(self.channel.call(request, migrated));
-        loop {
-            let finished = timeout(SUSPICIOUS_SILENCE, &mut call).await.ok();
-            if finished.as_ref().is_none_or(timed_out) {
-                self.suspicion.notify_one();
-            }
-            if let Some(outcome) = finished {
-                return outcome;
-            }
+        let (_in_flight, answers) = (self.in_flight.subscribe(), self.channel.answers());
+        let outcome = self.channel.call(request, migrated).await;
+        if timed_out(&outcome) && self.channel.answers() == answers {
+            self.unanswered.send_replace(answers);
         }
+        outcome
     }
 }
 
@@ -149,5 +190,9 @@ impl Connection for GrpcConnection {
 
     async fn lost(&self) -> String {
         self.loss.clone().await
+    }
+
+    async fn until_idle(&self) {
+        self.in_flight.closed().await;
     }
 }

@@ -85,11 +85,14 @@ fn the_deadline_covers_the_whole_reply_and_outranks_a_late_error() {
 fn a_call_carries_its_secrets_its_deadline_and_the_usual_authority() {
     run(async |driver| {
         driver.on("CreateVolume", reply(&created("disk")));
-        let session = driver.connect(AMPLE).await.unwrap();
+        let connection = driver.connect(AMPLE).await.unwrap();
         let secret = Secret::new([("key".into(), "value".into())].into());
         let request = csi::CreateVolumeRequest { name: "pvc-1".into(), ..Default::default() };
-        assert_eq!(session.create_volume(request.clone(), &secret, false).await, Ok(created("disk").volume));
-        session.delete_volume("disk", &secret, false).await.unwrap();
+        assert_eq!(
+            connection.create_volume(request.clone(), &secret, false).await,
+            Ok(created("disk").volume)
+        );
+        connection.delete_volume("disk", &secret, false).await.unwrap();
 
         let requests = driver.requests.borrow();
         let [.., create, delete] = &requests[..] else { panic!("too few calls") };

@@ -1,8 +1,8 @@
 //! The socket against a driver that is scripted frame by frame, since no gRPC library would misbehave on request.
 
 mod calls;
+mod connections;
 mod redaction;
-mod sessions;
 
 use std::cell::RefCell;
 use std::path::PathBuf;
@@ -169,6 +169,6 @@ fn status(code: &'static str, text: &'static str) -> HeaderMap {
     fields.into_iter().map(|(name, value)| (name.parse().unwrap(), HeaderValue::from_static(value))).collect()
 }
 
-async fn create(session: &Rc<dyn Connection>) -> Result<Option<csi::Volume>, CallError> {
-    session.create_volume(csi::CreateVolumeRequest::default(), &Secret::default(), false).await
+async fn create(connection: &Rc<dyn Connection>) -> Result<Option<csi::Volume>, CallError> {
+    connection.create_volume(csi::CreateVolumeRequest::default(), &Secret::default(), false).await
 }

@@ -1,6 +1,6 @@
-//! Tells the driver's own verdict from a failure on the way.
+//! Tells the driver's own status from a failure on the way.
 //!
-//! tonic reports both as a `Status`, and gives a broken socket a code that would count as final. So a witness
+//! tonic reports both as a `Status`, and gives a broken socket a code that would count as final. So `WireStatus`
 //! sees each reply before tonic does, and only a `grpc-status` that it saw is the driver's.
 
 use std::error::Error;
@@ -19,9 +19,9 @@ use crate::model::causes::with_causes;
 
 /// Holds how the stream ended: with a status, which may be OK, or with a break.
 #[derive(Clone, Default)]
-pub struct Witness(Arc<OnceLock<CallError>>);
+pub struct WireStatus(Arc<OnceLock<CallError>>);
 
-impl Witness {
+impl WireStatus {
     pub fn observe(self, response: hyper::Result<Response<Incoming>>) -> hyper::Result<Response<Body>> {
         let mut response = response.inspect_err(|error| self.saw_break(error))?;
         self.saw_headers(response.headers_mut());
@@ -41,7 +41,7 @@ impl Witness {
     }
 
     /// Failures that are not the driver's get the codes that gRPC's Go library would give them.
-    pub fn judge<T>(&self, outcome: Result<T, Status>) -> Result<T, CallError> {
+    pub fn outcome_of<T>(&self, outcome: Result<T, Status>) -> Result<T, CallError> {
         match (outcome, self.0.get()) {
             (_, Some(end)) if end.code != Code::Ok => Err(end.clone()),
             (Ok(reply), Some(_)) => Ok(reply),
