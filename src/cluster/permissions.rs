@@ -12,6 +12,7 @@ use super::api::Api;
 use super::backend::Permission;
 use super::needs::{NEEDS_BEFORE_WORK, RequiredPermission};
 use crate::model::Kind;
+use crate::model::Reason;
 use crate::runtime::Signal;
 use crate::runtime::health::{Condition, Health};
 use crate::runtime::metrics::METRICS;
@@ -151,7 +152,7 @@ impl Permissions {
             (!permissions.is_empty()).then(|| format!("may not {}", permissions.join(", ")))
         };
         METRICS.missing_rights.set(listed(true).len() as f64);
-        health.set("rights", sentence(listed(true)).map(Condition::NotReady));
-        health.set("optional rights", sentence(listed(false)).map(Condition::Degraded));
+        health.set(Reason::Permissions, sentence(listed(true)).map(Condition::NotReady));
+        health.set(Reason::OptionalPermissions, sentence(listed(false)).map(Condition::Degraded));
     }
 }

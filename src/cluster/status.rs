@@ -1,4 +1,4 @@
-//! The working replica's state, published on a Lease for `explain` to quote.
+//! The working replica's state, published on a Lease for the subcommands.
 //!
 //! Events need the very rights that may be gone, while the right to write Leases often survives.
 
@@ -12,8 +12,9 @@ use super::api::Api;
 use super::election::blank_lease;
 use super::error::{ApiResult, ErrorKind};
 use super::lease_names::{LeaseScope, ROLE_LABEL};
-use crate::model::{Key, Lease};
-use crate::runtime::health::Health;
+use crate::model::config::{Config, Gates, Naming, VERSION};
+use crate::model::{Capabilities, Key, Lease, Reason};
+use crate::runtime::health::{Condition, Health};
 
 const ANNOTATION: &str = "csi-provisioner/status";
 /// Lets start-up settle, and keeps a flapping cause from becoming a stream of writes.
@@ -31,14 +32,136 @@ pub struct Status {
     pub election: Option<(String, String)>,
     /// `auto`, `required` or `off`.
     pub journal: String,
-    /// Why `/readyz` fails.
+    /// The lines of `/readyz`, which are all that the first release writes and reads: why it fails, and the rest.
     pub faults: Vec<String>,
     pub notes: Vec<String>,
+    /// The same, with their reasons.
+    pub conditions: Vec<StatusCondition>,
+    /// Neither is published by the first release.
+    pub flags: Option<Flags>,
+    pub capabilities: Option<Capabilities>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StatusCondition {
+    pub reason: Reason,
+    /// The sidecar works all the same.
+    pub ready: bool,
+    pub message: String,
+}
+
+/// The flags and gates that decide what is asked of the driver for a claim. None can hold a secret.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Flags {
+    volume_name_prefix: String,
+    volume_name_uuid_length: Option<usize>,
+    default_fstype: String,
+    extra_create_metadata: bool,
+    controller_publish_readonly: bool,
+    strict_topology: bool,
+    immediate_topology: bool,
+    prevent_volume_mode_conversion: bool,
+    topology_gate: bool,
+    attributes_class_gate: bool,
+    cross_namespace_gate: bool,
+}
+
+impl Flags {
+    fn of(config: &Config) -> Self {
+        Self {
+            volume_name_prefix: config.naming.prefix.clone(),
+            volume_name_uuid_length: config.naming.uid_length,
+            default_fstype: config.default_fstype.clone(),
+            extra_create_metadata: config.extra_create_metadata,
+            controller_publish_readonly: config.controller_publish_readonly,
+            strict_topology: config.strict_topology,
+            immediate_topology: config.immediate_topology,
+            prevent_volume_mode_conversion: config.prevent_volume_mode_conversion,
+            topology_gate: config.gates.topology,
+            attributes_class_gate: config.gates.attributes_class,
+            cross_namespace_gate: config.gates.cross_namespace_sources,
+        }
+    }
+
+    /// Fit for the decisions of `plan` only, which read no other field.
+    pub fn to_config(&self) -> Config {
+        Config {
+            naming: Naming {
+                prefix: self.volume_name_prefix.clone(),
+                uid_length: self.volume_name_uuid_length,
+            },
+            default_fstype: self.default_fstype.clone(),
+            extra_create_metadata: self.extra_create_metadata,
+            controller_publish_readonly: self.controller_publish_readonly,
+            strict_topology: self.strict_topology,
+            immediate_topology: self.immediate_topology,
+            prevent_volume_mode_conversion: self.prevent_volume_mode_conversion,
+            gates: Gates {
+                topology: self.topology_gate,
+                attributes_class: self.attributes_class_gate,
+                cross_namespace_sources: self.cross_namespace_gate,
+            },
+            ..Config::default()
+        }
+    }
+}
+
+impl StatusCondition {
+    /// For a status of the first release, whose lines will not change any more.
+    fn from_line(line: &str, ready: bool) -> Self {
+        use Reason::{Api, Capacity, DriverDown, Election, JournalPage, OptionalPermissions, Permissions};
+        let prefix = line.split(':').next();
+        let mut reasons =
+            [DriverDown, Permissions, OptionalPermissions, Api, Election, Capacity, JournalPage].into_iter();
+        let reason = match line.starts_with("journal: out of use") {
+            true => Reason::Journal,
+            false => reasons.find(|each| each.readyz_prefix() == prefix).unwrap_or(Reason::Unknown),
+        };
+        Self { reason, ready, message: line.into() }
+    }
 }
 
 impl Status {
+    pub fn new(
+        config: &Config,
+        capabilities: &Capabilities,
+        host: &str,
+        election: Option<(String, String)>,
+    ) -> Self {
+        Self {
+            owner: LeaseScope { driver: capabilities.name.clone(), node: config.node_name().map(Into::into) },
+            version: VERSION.into(),
+            host: host.into(),
+            election,
+            journal: config.journal.name().into(),
+            flags: Some(Flags::of(config)),
+            capabilities: Some(capabilities.clone()),
+            ..Self::default()
+        }
+    }
+
     pub fn read(lease: &Lease) -> Option<Self> {
-        serde_json::from_str(lease.metadata.annotations.as_ref()?.get(ANNOTATION)?).ok()
+        Self::parse(lease.metadata.annotations.as_ref()?.get(ANNOTATION)?)
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let mut status: Self = serde_json::from_str(text).ok()?;
+        if status.conditions.is_empty() {
+            let faults = status.faults.iter().map(|line| StatusCondition::from_line(line, false));
+            let notes = status.notes.iter().map(|line| StatusCondition::from_line(line, true));
+            status.conditions = faults.chain(notes).collect();
+        }
+        Some(status)
+    }
+
+    fn set_health(&mut self, health: &Health) {
+        let published = |(reason, condition)| match condition {
+            Condition::NotReady(message) => StatusCondition { reason, ready: false, message },
+            Condition::Degraded(message) => StatusCondition { reason, ready: true, message },
+        };
+        self.conditions = health.conditions().into_iter().map(published).collect();
+        (self.faults, self.notes) = (health.faults(), health.notes());
     }
 
     /// Writes on change only, and never returns.
@@ -47,7 +170,7 @@ impl Status {
         loop {
             sleep(SETTLE).await;
             let changed = health.changed();
-            (self.faults, self.notes) = (health.faults(), health.notes());
+            self.set_health(health);
             match self.write(api, &key).await {
                 Ok(()) => changed.await,
                 Err(error) => {
@@ -71,5 +194,81 @@ impl Status {
         lease.metadata.labels.get_or_insert_default().insert(ROLE_LABEL.into(), "status".into());
         lease.metadata.annotations.get_or_insert_default().insert(ANNOTATION.into(), text);
         api.put_lease(&lease).await.map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn reasons(status: &serde_json::Value) -> Vec<(Reason, bool)> {
+        let status = Status::parse(&status.to_string()).unwrap();
+        status.conditions.iter().map(|each| (each.reason, each.ready)).collect()
+    }
+
+    #[test]
+    fn the_first_releases_lines_give_the_reasons_that_are_published_beside_them() {
+        use Reason::*;
+        for reason in
+            [DriverDown, Permissions, OptionalPermissions, Api, Election, Capacity, Journal, JournalPage]
+        {
+            let text = if reason == Journal { "out of use, since" } else { "the page: why" };
+            for (condition, ready) in
+                [(Condition::NotReady(text.into()), false), (Condition::Degraded(text.into()), true)]
+            {
+                let (health, mut status) = (Health::default(), Status::default());
+                health.set(reason, Some(condition));
+                status.set_health(&health);
+                assert_eq!(reasons(&json!(status)), [(reason, ready)]);
+                let released = json!({"driver": "d", "faults": status.faults, "notes": status.notes});
+                assert_eq!(reasons(&released), [(reason, ready)]);
+            }
+        }
+    }
+
+    #[test]
+    fn stored_reasons_keep_their_names_and_a_later_one_spoils_nothing() {
+        use Reason::*;
+        let names =
+            "DriverDown Permissions OptionalPermissions Api Election Capacity Journal JournalPage Later";
+        let conditions = Vec::from_iter(
+            names.split(' ').map(|name| json!({"reason": name, "ready": true, "message": ""})),
+        );
+        let expected = [
+            DriverDown,
+            Permissions,
+            OptionalPermissions,
+            Api,
+            Election,
+            Capacity,
+            Journal,
+            JournalPage,
+            Unknown,
+        ];
+        assert_eq!(
+            reasons(&json!({"driver": "d", "conditions": conditions})),
+            expected.map(|each| (each, true))
+        );
+    }
+
+    #[test]
+    fn flags_come_back_as_they_were_given() {
+        let config = Config {
+            naming: Naming { prefix: "disk".into(), uid_length: Some(8) },
+            default_fstype: "xfs".into(),
+            extra_create_metadata: true,
+            controller_publish_readonly: true,
+            strict_topology: true,
+            immediate_topology: false,
+            prevent_volume_mode_conversion: false,
+            gates: Gates { topology: false, attributes_class: false, cross_namespace_sources: true },
+            ..Config::default()
+        };
+        let capabilities = Capabilities { name: "d".into(), clones: true, ..Capabilities::default() };
+        let text = json!(Status::new(&config, &capabilities, "host", None)).to_string();
+        let status = Status::parse(&text).unwrap();
+        assert_eq!((status.flags.unwrap().to_config(), status.capabilities), (config, Some(capabilities)));
     }
 }

@@ -10,6 +10,7 @@ use tracing::{info, warn};
 
 use super::{Connection, Endpoint};
 use crate::model::Capabilities;
+use crate::model::Reason;
 use crate::model::config::RetryDelays;
 use crate::runtime::health::{Condition, Health};
 use crate::runtime::metrics::METRICS;
@@ -76,7 +77,7 @@ impl Driver {
 
     /// Returns only if another driver answers at the socket, and says so.
     pub async fn maintain(&self, endpoint: &dyn Endpoint, health: &Health, clock: Clock) -> String {
-        health.set("driver", Some(Condition::NotReady(NOT_YET.into())));
+        health.set(Reason::DriverDown, Some(Condition::NotReady(NOT_YET.into())));
         let (mut failures, mut since) = (0, clock());
         loop {
             let cause = match endpoint.connect().await {
@@ -85,7 +86,7 @@ impl Driver {
                     if let Err(change) = self.adopt(&connection) {
                         return change;
                     }
-                    health.set("driver", None);
+                    health.set(Reason::DriverDown, None);
                     let began = Instant::now();
                     let cause = connection.lost().await;
                     self.lost.borrow_mut().retain(|earlier| earlier.strong_count() > 0);
@@ -101,7 +102,7 @@ impl Driver {
             if self.connection.replace(Err(cause.clone())).err().as_ref() != Some(&cause) {
                 warn!(cause, "The driver is unavailable; trying again until it answers");
                 health.set(
-                    "driver",
+                    Reason::DriverDown,
                     Some(Condition::NotReady(format!("{cause} (unavailable since {since:.0})"))),
                 );
                 METRICS.driver_connected.set(0.0);

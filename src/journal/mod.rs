@@ -30,13 +30,14 @@ pub use self::legacy::Legacy;
 use self::page::{IntentStatus, Record};
 use crate::cluster::election::Epoch;
 use crate::cluster::lease_names::LeaseScope;
+use crate::model::Reason;
 use crate::model::config::JournalMode;
 use crate::plan::intent::Intent;
 use crate::plan::source::Source;
 use crate::runtime::{Clock, Signal};
 
 /// The name of the journal's concern in `Health`.
-pub const HEALTH_PART: &str = "journal";
+pub const HEALTH_PART: Reason = Reason::Journal;
 /// A closing waits this long for a write to ride on.
 const CLOSING_DELAY: Duration = Duration::from_millis(500);
 

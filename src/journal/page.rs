@@ -98,6 +98,13 @@ pub enum Unusable {
     Corrupt(String),
 }
 
+impl Unusable {
+    /// Whether the whole journal is unavailable with such a page at this index. Otherwise the page is passed over.
+    pub fn blocks_journal(&self, index: usize) -> bool {
+        index == 0 || matches!(self, Self::Newer(_))
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 struct StoredRecord {
     id: u32,

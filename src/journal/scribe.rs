@@ -12,6 +12,7 @@ use super::{Availability, HEALTH_PART, Journal};
 use crate::cluster::election::Epoch;
 use crate::cluster::{Api, ApiError, ApiResult, ErrorKind};
 use crate::model::Lease;
+use crate::model::Reason;
 use crate::model::config::{JournalMode, RetryDelays};
 use crate::runtime::backoff;
 use crate::runtime::health::{Condition, Health};
@@ -226,6 +227,7 @@ impl Scribe<'_> {
             JournalMode::Required => Condition::NotReady(format!("out of use, so new claims wait: {cause}")),
             _ => Condition::Degraded(format!("out of use, working from memory: {cause}")),
         });
-        self.health.set(HEALTH_PART, condition.or_else(unusable));
+        let reason = if condition.is_some() { HEALTH_PART } else { Reason::JournalPage };
+        self.health.set(reason, condition.or_else(unusable));
     }
 }

@@ -2,13 +2,15 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
 use tonic::Code;
 
 use super::config::Config;
 use super::{HasReason, Map, Reason};
 
-/// What the handshake learned.
-#[derive(Clone, Debug, Default, PartialEq)]
+/// What the handshake learned. The status Lease stores the fields' names.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Capabilities {
     pub name: String,
     /// CONTROLLER_SERVICE and CREATE_DELETE_VOLUME.
@@ -42,7 +44,7 @@ pub struct CannotProvision;
 
 impl HasReason for CannotProvision {
     fn reason(&self) -> Reason {
-        Reason::Invalid
+        Reason::CannotProvision
     }
 }
 

@@ -1,6 +1,11 @@
-//! Why a claim has no PV yet, or why a PV that should go is still there.
+//! Why a claim has no PV yet, why a PV is still there, or what the sidecar itself lacks.
+//!
+//! Events, metrics, `/readyz` and the subcommands each have a released spelling of these, and all four are here.
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+use serde::{Deserialize, Serialize};
+
+/// The status Lease stores the variants' names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Reason {
     /// For a worker, or for the first attempt to end.
     Queued,
@@ -9,7 +14,11 @@ pub enum Reason {
     /// For a pod, a populator or another provisioner.
     Elsewhere,
     Class,
+    /// The claim asks for the impossible.
     Invalid,
+    InvalidClass,
+    InvalidSource,
+    InvalidPv,
     Source,
     Topology,
     Secret,
@@ -17,13 +26,23 @@ pub enum Reason {
     NoNode,
     DriverDown,
     DriverError,
+    CannotProvision,
     Permissions,
+    OptionalPermissions,
     Api,
+    Election,
+    Capacity,
+    /// The journal is unavailable.
     Journal,
+    /// One page is unusable, and the journal works on without it.
+    JournalPage,
     Parked,
     Attached,
     /// The PV is being deleted, but no claim has released it.
     NotReleased,
+    /// One that a later release has published.
+    #[serde(other)]
+    Unknown,
 }
 
 /// An error of a decision, which says what its object now waits for.
@@ -55,22 +74,83 @@ impl Reason {
     /// `None` if the wait is not ours to end.
     pub fn label(self) -> Option<&'static str> {
         Some(match self {
-            Self::Binding | Self::Elsewhere => return None,
+            Self::Binding | Self::Elsewhere | Self::Election | Self::Capacity | Self::Unknown => return None,
             Self::Queued => "queued",
             Self::Class => "class",
-            Self::Invalid => "invalid",
+            Self::Invalid
+            | Self::InvalidClass
+            | Self::InvalidSource
+            | Self::InvalidPv
+            | Self::CannotProvision => "invalid",
             Self::Source => "source",
             Self::Topology => "topology",
             Self::Secret => "secret",
             Self::NoNode => "no_node",
             Self::DriverDown => "driver_down",
             Self::DriverError => "driver_error",
-            Self::Permissions => "rights",
+            Self::Permissions | Self::OptionalPermissions => "rights",
             Self::Api => "api",
-            Self::Journal => "journal",
+            Self::Journal | Self::JournalPage => "journal",
             Self::Parked => "parked",
             Self::Attached => "attached",
             Self::NotReleased => "not_released",
+        })
+    }
+
+    /// The code that the subcommands report.
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::Queued => "InProgress",
+            Self::Binding => "Binding",
+            Self::Elsewhere | Self::NoNode | Self::Invalid => "ProvisioningFailed",
+            Self::Class => "ClassNotFound",
+            Self::InvalidClass => "ClassInvalid",
+            Self::Source | Self::InvalidSource => "SourceUnusable",
+            Self::InvalidPv => "DeletionFailed",
+            Self::Topology => "TopologyMismatch",
+            Self::Secret => "SecretNotFound",
+            Self::DriverDown => "DriverUnavailable",
+            Self::DriverError => "DriverError",
+            Self::CannotProvision => "DriverCannotProvision",
+            Self::Permissions => "RightsMissing",
+            Self::OptionalPermissions => "OptionalRightsMissing",
+            Self::Api | Self::Election | Self::Capacity | Self::Unknown => "SidecarNotReady",
+            Self::Journal => "JournalOutOfUse",
+            Self::JournalPage => "PageUnusable",
+            Self::Parked => "IntentParked",
+            Self::Attached => "StillAttached",
+            Self::NotReleased => "NeverReleased",
+        }
+    }
+
+    /// What its line in `/readyz` starts with. `None` if it is about one object, not the sidecar.
+    pub fn readyz_prefix(self) -> Option<&'static str> {
+        Some(match self {
+            Self::DriverDown => "driver",
+            Self::Permissions => "rights",
+            Self::OptionalPermissions => "optional rights",
+            Self::Api => "watches",
+            Self::Election => "election",
+            Self::Capacity => "capacity",
+            Self::Journal | Self::JournalPage => "journal",
+            Self::Queued
+            | Self::Binding
+            | Self::Elsewhere
+            | Self::Class
+            | Self::Invalid
+            | Self::InvalidClass
+            | Self::InvalidSource
+            | Self::InvalidPv
+            | Self::Source
+            | Self::Topology
+            | Self::Secret
+            | Self::NoNode
+            | Self::DriverError
+            | Self::CannotProvision
+            | Self::Parked
+            | Self::Attached
+            | Self::NotReleased
+            | Self::Unknown => return None,
         })
     }
 }

@@ -14,7 +14,7 @@ pub struct MalformedAffinity(pub Requirement);
 
 impl HasReason for MalformedAffinity {
     fn reason(&self) -> Reason {
-        Reason::Invalid
+        Reason::InvalidPv
     }
 }
 

@@ -100,7 +100,11 @@ pub enum DraftError {
 
 impl HasReason for DraftError {
     fn reason(&self) -> Reason {
-        Reason::Invalid
+        match self {
+            Self::CannotProvision(error) => error.reason(),
+            Self::Parameter(error) => error.reason(),
+            Self::CannotModify | Self::Selector | Self::AccessModes(_) | Self::Size(_) => Reason::Invalid,
+        }
     }
 }
 

@@ -102,6 +102,12 @@ impl Ownership {
         self.node.as_deref().is_some_and(|ours| maker().is_some_and(|node| node != ours))
     }
 
+    /// The node in the identity that a node deployment's instance writes into its PVs.
+    pub fn made_on<'a>(&self, volume: &'a Pv) -> Option<&'a str> {
+        let identity = volume.spec.source.csi.as_ref()?.volume_attributes.get(names::PROVISIONER_IDENTITY)?;
+        identity.splitn(3, '-').nth(2)?.strip_prefix(&self.driver)?.strip_prefix('-')
+    }
+
     /// Whether the volume is within this instance's reach. Without node deployment, all are.
     pub fn reaches(&self, volume: &Pv) -> Result<bool, MalformedAffinity> {
         match &self.local_segment {

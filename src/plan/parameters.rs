@@ -22,7 +22,7 @@ pub enum ParameterError {
 
 impl HasReason for ParameterError {
     fn reason(&self) -> Reason {
-        Reason::Invalid
+        Reason::InvalidClass
     }
 }
 

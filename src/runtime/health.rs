@@ -6,9 +6,12 @@ use std::collections::BTreeMap;
 use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 
+use crate::model::Reason;
+
 #[derive(Default)]
 pub struct Health {
-    conditions: RefCell<BTreeMap<&'static str, Condition>>,
+    /// One for each prefix, so reasons that share one replace each other.
+    conditions: RefCell<BTreeMap<&'static str, (Reason, Condition)>>,
     changed: Notify,
 }
 
@@ -21,20 +24,30 @@ pub enum Condition {
 }
 
 impl Health {
-    pub fn set(&self, part: &'static str, condition: Option<Condition>) {
+    pub fn set(&self, reason: Reason, condition: Option<Condition>) {
+        let (prefix, new) = (reason.readyz_prefix().unwrap_or("sidecar"), condition.map(|it| (reason, it)));
         let mut conditions = self.conditions.borrow_mut();
-        if conditions.get(part) == condition.as_ref() {
+        if conditions.get(prefix) == new.as_ref() {
             return;
         }
-        match condition {
-            Some(condition) => conditions.insert(part, condition),
-            None => conditions.remove(part),
+        match new {
+            Some(new) => conditions.insert(prefix, new),
+            None => conditions.remove(prefix),
         };
         self.changed.notify_waiters();
     }
 
     pub fn changed(&self) -> Notified<'_> {
         self.changed.notified()
+    }
+
+    /// Each with its whole line in `/readyz`.
+    pub fn conditions(&self) -> Vec<(Reason, Condition)> {
+        let with_prefix = |(prefix, (reason, condition)): (&&str, &(Reason, Condition))| match condition {
+            Condition::NotReady(text) => (*reason, Condition::NotReady(format!("{prefix}: {text}"))),
+            Condition::Degraded(text) => (*reason, Condition::Degraded(format!("{prefix}: {text}"))),
+        };
+        self.conditions.borrow().iter().map(with_prefix).collect()
     }
 
     pub fn faults(&self) -> Vec<String> {
@@ -46,10 +59,7 @@ impl Health {
     }
 
     fn lines(&self, wanted: fn(&Condition) -> bool) -> Vec<String> {
-        let conditions = self.conditions.borrow();
-        let chosen = conditions.iter().filter(|(_, condition)| wanted(condition));
-        chosen
-            .map(|(part, Condition::NotReady(text) | Condition::Degraded(text))| format!("{part}: {text}"))
-            .collect()
+        let chosen = self.conditions().into_iter().filter(|(_, condition)| wanted(condition));
+        chosen.map(|(_, Condition::NotReady(line) | Condition::Degraded(line))| line).collect()
     }
 }

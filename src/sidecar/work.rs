@@ -16,7 +16,6 @@ use crate::controller::claim::release;
 use crate::controller::context::{self, Clients, Context};
 use crate::controller::{claim, volume};
 use crate::journal;
-use crate::model::config::VERSION;
 use crate::runtime::metrics::METRICS;
 use crate::runtime::{finish_all, run_all};
 
@@ -73,14 +72,9 @@ impl Sidecar {
 
     fn upkeep<'a>(&self, cx: &'a Rc<Context>, elector: Option<&Elector>) -> Vec<LocalBoxFuture<'a, ()>> {
         let clients = &*cx.clients;
-        let status = Status {
-            owner: clients.owner(),
-            version: VERSION.into(),
-            host: self.environment.hostname.clone(),
-            election: elector.map(|elector| (elector.key.name.clone(), elector.identity.into())),
-            journal: clients.config.journal.name().into(),
-            ..Status::default()
-        };
+        let election = elector.map(|elector| (elector.key.name.clone(), elector.identity.into()));
+        let status =
+            Status::new(&clients.config, &clients.capabilities, &self.environment.hostname, election);
         let mut tasks = vec![
             cx.watch().boxed_local(),
             cx.relay().boxed_local(),

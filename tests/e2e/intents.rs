@@ -1,9 +1,9 @@
 //! The `intents` subcommand.
 
-use testkit::kind::{CLAIM, CLASS, LEASE};
+use testkit::kind::{CLAIM, LEASE, SECRET};
 use testkit::{Json, Value, World, holds_for, json, seconds, wait};
 
-use crate::staging::{abandoned_disk, await_metric, in_mid_call};
+use crate::staging::{abandoned_disk, await_metric, class_with_secret, in_mid_call};
 use crate::world;
 
 /// The exit code and the reason, and the whole report.
@@ -19,6 +19,12 @@ fn await_verdict(world: &World, args: &[&str], code: i32, reason: &str) -> Value
         let (verdict, report) = intents(world, args);
         (verdict == (code, reason.to_owned())).then_some(report)
     })
+}
+
+#[track_caller]
+fn run_fix(world: &World, report: &Value) {
+    let output = world.run(&Vec::from_iter(report["fix"]["command"].text().split(' ').skip(1)));
+    assert_eq!(output.code, Some(0), "{output:#?}");
 }
 
 fn header(page: &Value) -> Value {
@@ -102,21 +108,22 @@ fn forget_needs_confirming_and_vouches_for_nothing() {
 #[test]
 fn a_live_leader_lets_go_of_a_forgotten_intent_and_serves_the_claim_afresh() {
     let world = world();
-    world.class().parameter("type", "ssd").create();
+    class_with_secret(&world).create();
     let (sidecar, volume) = in_mid_call(&world, &["--leader-election"]);
     sidecar.kill();
     world.driver.heal();
-    world.remove(CLASS, &world.name);
-    world.class().parameter("type", "hdd").create();
+    world.remove(SECRET, "login");
     let sidecar = world.start(&["--leader-election"]);
     let report = await_verdict(&world, &[], 1, "IntentParked");
-    assert!(report["items"][0]["parkedBecause"].text().contains("parameters"), "{report}");
+    assert!(report["items"][0]["parkedBecause"].text().contains("login"), "{report}");
 
-    let suggested = Vec::from_iter(report["fix"]["command"].text().split(' ').skip(1));
-    assert_eq!(world.run(&suggested).code, Some(0));
+    run_fix(&world, &report);
     // Its next write meets the change, long before its next routine look would.
-    world.claim("other").create();
-    assert_eq!(world.bound("data").name(), volume);
+    let plain = format!("{}-plain", world.name);
+    world.class().named(&plain).create();
+    world.claim("other").class(&plain).create();
     world.bound("other");
     await_metric(&sidecar, "csi_provisioner_intents", &[], 0.0);
+    world.secret("login", &[("password", "p")]);
+    assert_eq!(world.bound("data").name(), volume);
 }

@@ -12,7 +12,7 @@ use crate::cluster::lease_names::LeaseScope;
 use crate::journal::page::Page;
 use crate::model::Capabilities;
 use crate::model::config::{Config, JournalMode};
-use crate::model::{Class, Lease};
+use crate::model::{Class, Lease, Reason};
 use crate::plan::topology::Nodes;
 
 pub fn flags(config: &Config, origin: &str, workload: Option<&Workload>) -> Vec<Finding> {
@@ -32,20 +32,15 @@ pub fn driver(config: &Config, handshake: Option<&Result<Capabilities, String>>)
             let advice = "read the log of the driver's container, and check that both containers mount the \
                           socket's folder and that --csi-address names the driver's socket.";
             let command = kubectl::list_pods(&config.lease_namespace);
-            return Finding::fail("driver", "DriverUnavailable", cause).fix(
+            return Finding::fail("driver", Reason::DriverDown.code(), cause).fix(
                 Who::Administrator,
                 advice,
                 command,
             );
         }
     };
-    if let Err(lack) = capabilities.check_provisions() {
-        let advice = "point --csi-address at the driver's controller service, not its node plugin.";
-        return Finding::fail("driver", "DriverCannotProvision", lack.to_string()).fix(
-            Who::Administrator,
-            advice,
-            None,
-        );
+    if let Some(failure) = provisions(capabilities) {
+        return failure;
     }
     let features = [
         (true, "provisioning"),
@@ -61,6 +56,13 @@ pub fn driver(config: &Config, handshake: Option<&Result<Capabilities, String>>)
         "DriverReady",
         format!("{} is ready at {path}, with {}", capabilities.name, has.join(", ")),
     )
+}
+
+/// `None` if the driver can provision.
+pub fn provisions(capabilities: &Capabilities) -> Option<Finding> {
+    let lack = capabilities.check_provisions().err()?;
+    let advice = "point --csi-address at the driver's controller service, not its node plugin.";
+    Some(Finding::refused("driver", &lack).fix(Who::Administrator, advice, None))
 }
 
 pub fn lease(config: &Config, sidecar: &SidecarLeases) -> Vec<Finding> {
@@ -91,21 +93,31 @@ pub fn journal(config: &Config, owner: &LeaseScope, leases: &[Lease], lacks_righ
     if lacks_rights {
         return out_of_use("the sidecar may not write its pages".into());
     }
-    let mut records = Vec::new();
+    let (mut records, mut set_aside) = (Vec::new(), None);
     let page_at = |index| leases.iter().find(|lease| lease.metadata.name == Some(owner.page(index)));
     for index in 0..page_at(0).and_then(page_count).unwrap_or(1) {
         match page_at(index).map(Page::read) {
             Some(Ok(page)) => records.extend(page.records),
             Some(Err(why)) => {
-                return out_of_use(format!("the page {} is unusable ({why})", owner.page(index)));
+                let cause = format!("the page {} is unusable ({why})", owner.page(index));
+                if why.blocks_journal(index) {
+                    return out_of_use(cause);
+                }
+                set_aside.get_or_insert(cause);
             }
             None => {}
         }
     }
+    records.retain(|record| record.status.unconfirmed.is_none());
     let message = format!("{} in {}", count(records.len(), "open intent"), config.lease_namespace);
+    if let Some(cause) = set_aside {
+        let message =
+            format!("{message}; {cause}, so its intents are not recovered, but the journal works on");
+        return Finding::warn("journal", Reason::JournalPage.code(), message);
+    }
     match records.iter().filter(|record| record.status.parked.is_some()).count() {
         0 => Finding::ok("journal", "JournalUsable", message),
-        parked => Finding::warn("journal", "IntentParked", format!("{message}, {parked} parked")).fix(
+        parked => Finding::warn("journal", Reason::Parked.code(), format!("{message}, {parked} parked")).fix(
             Who::Administrator,
             "see why they are parked.",
             format!("csi-provisioner intents -n {}", quoted(&config.lease_namespace)),
@@ -164,7 +176,7 @@ pub fn nodes(driver: &str, drivers: &Drivers) -> Finding {
             let message = format!(
                 "{message}; topology labels are missing on {unlabelled}; restart the node plugin there"
             );
-            Finding::warn("nodes", "TopologyMismatch", message)
+            Finding::warn("nodes", Reason::Topology.code(), message)
         }
     }
 }

@@ -12,10 +12,11 @@ use crate::cli::report::words::some_of;
 use crate::cli::report::{Finding, Who};
 use crate::cluster::lease_names::LeaseScope;
 use crate::cluster::needs::{RequiredPermission, needs};
+use crate::cluster::status::Status;
 use crate::cluster::{ApiResult, Backend, ErrorKind, Permission};
 use crate::model::Capabilities;
 use crate::model::config::{Capacity, Config};
-use crate::model::{Class, Kind, Meta};
+use crate::model::{Class, Kind, Meta, Reason};
 use crate::plan::secrets;
 use crate::plan::topology::Nodes;
 
@@ -97,11 +98,11 @@ pub fn unchecked(
     skips
 }
 
-/// Cuts from the sidecar's own status the list of rights that `findings` has already given.
-pub fn without_repeating(finding: Finding) -> Option<Finding> {
-    match finding.reason {
-        "RightsMissing" => Some(Finding { message: "it reports missing rights too".into(), ..finding }),
-        _ => (!finding.message.starts_with("optional rights")).then_some(finding),
+/// Cuts from the sidecar's own status the lists of permissions that `findings` has already given.
+pub fn avoid_repeating(status: &mut Status) {
+    status.conditions.retain(|each| each.reason != Reason::OptionalPermissions);
+    for condition in status.conditions.iter_mut().filter(|each| each.reason == Reason::Permissions) {
+        condition.message = "missing permissions, as above".into();
     }
 }
 
@@ -163,10 +164,10 @@ pub fn findings(
             None if is_lease && config.election.is_some() => {
                 Finding::fail("rights", "LeaseRightsMissing", format!("nobody can lead: {permissions}"))
             }
-            None => Finding::fail("rights", "RightsMissing", permissions),
+            None => Finding::fail("rights", Reason::Permissions.code(), permissions),
             Some(feature) => Finding::warn(
                 "rights",
-                "OptionalRightsMissing",
+                Reason::OptionalPermissions.code(),
                 format!("{permissions}. This costs {feature}"),
             ),
         };

@@ -50,6 +50,18 @@ struct ClusterState {
     leases: ApiResult<Vec<Lease>>,
 }
 
+impl ClusterState {
+    /// What the driver told a sidecar of ours that runs there. Any node's stands for a DaemonSet.
+    fn published_capabilities(&self, owner: &LeaseScope) -> Option<Capabilities> {
+        let leases = self.leases.as_deref().ok()?;
+        let is_meant = |other: &LeaseScope| {
+            other == owner || other.driver == owner.driver && owner.node.as_deref() == Some(ANY_NODE)
+        };
+        let meant = leases.iter().filter_map(status::Status::read).find(|each| is_meant(&each.owner))?;
+        Some(SidecarLeases::of(leases, self.now, meant.owner).settings()?.capabilities)
+    }
+}
+
 impl Target {
     pub async fn examine(&self, reader: Result<Reader, Box<Report>>) -> Report {
         let cluster = async {
@@ -65,11 +77,15 @@ impl Target {
         let mut owner = None;
         match cluster {
             Ok((cluster, reader)) => {
-                let capabilities = handshake.and_then(Result::ok);
+                let mut capabilities = handshake.and_then(Result::ok);
                 let name =
                     capabilities.as_ref().map(|it| it.name.clone()).or_else(|| self.guess_driver(&cluster));
                 owner =
                     name.map(|driver| LeaseScope { driver, node: self.config.node_name().map(Into::into) });
+                if capabilities.is_none() {
+                    capabilities = owner.as_ref().and_then(|owner| cluster.published_capabilities(owner));
+                    evidence.extend(capabilities.as_ref().and_then(checks::provisions));
+                }
                 evidence.extend(
                     self.check_cluster(&reader, cluster, owner.as_ref(), capabilities.as_ref()).await,
                 );
@@ -187,14 +203,11 @@ impl Target {
                 evidence.extend(["lease", "journal"].map(skip));
             }
             Ok(leases) => {
-                let sidecar = SidecarLeases::of(&leases, now, owner.clone()).with_pod(reader).await;
-                let is_told = lacks.iter().any(|need| need.feature.is_none());
-                evidence.extend(checks::lease(config, &sidecar).into_iter().filter_map(
-                    |each| match is_told {
-                        true => permissions::without_repeating(each),
-                        false => Some(each),
-                    },
-                ));
+                let mut sidecar = SidecarLeases::of(&leases, now, owner.clone()).with_pod(reader).await;
+                if lacks.iter().any(|need| need.feature.is_none()) {
+                    sidecar.status.iter_mut().for_each(permissions::avoid_repeating);
+                }
+                evidence.extend(checks::lease(config, &sidecar));
                 evidence.push(checks::journal(
                     config,
                     owner,

@@ -10,7 +10,7 @@ use crate::model::{Claim, Meta};
 
 pub fn judge(claim: &Claim, cluster: &ClusterState) -> Report {
     if let Some(verdict) = settled(claim, cluster) {
-        return verdict.into();
+        return Report::of(progress::unconfirmed(claim, cluster).collect(), verdict);
     }
     let waited = cluster.now.as_second() - claim.metadata.creation_timestamp.map_or(0, |time| time.seconds);
     let message = format!("{} has been pending for {}", claim.metadata.key(), age(waited));
@@ -51,7 +51,7 @@ pub fn judge(claim: &Claim, cluster: &ClusterState) -> Report {
     if let Some(binding) = inputs.and_then(|inputs| progress::binding(claim, inputs, waited)) {
         return Report::of(evidence, binding);
     }
-    evidence.extend(progress::intent(claim, cluster));
+    evidence.extend(progress::intents(claim, cluster));
     evidence.push(progress::last_error(claim, cluster));
     Report::of(evidence, progress::without_blocker(claim, cluster))
 }

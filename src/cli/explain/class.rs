@@ -7,7 +7,7 @@ use crate::cli::read::drivers::{driver_for, meant_by};
 use crate::cli::report::kubectl;
 use crate::cli::report::words::quoted;
 use crate::cli::report::{Finding, Who};
-use crate::model::{Claim, Class};
+use crate::model::{Claim, Class, HasReason, Reason};
 use crate::plan::parameters;
 
 pub const NO_PROVISIONER: &str = "kubernetes.io/no-provisioner";
@@ -26,24 +26,27 @@ pub fn class(claim: &Claim, cluster: &ClusterState) -> Finding {
         let meant = meant_by(name, classes.iter().map(|class| class.metadata.name.as_str()));
         let hint = meant.map(|meant| format!("; did you mean {meant}?")).unwrap_or_default();
         let advice = "create the claim again with a class that exists, or have that class created.";
-        return Finding::fail("class", "ClassNotFound", format!("there is no class {name}{hint}")).fix(
+        return Finding::fail("class", Reason::Class.code(), format!("there is no class {name}{hint}")).fix(
             Who::Owner,
             advice,
             LIST_CLASSES.to_owned(),
         );
     };
-    if let Err(cause) =
-        parameters::for_driver(&class.parameters).and(parameters::fstype(&class.parameters, ""))
-    {
-        return invalid(class, &cause.to_string());
+    let translated = match cluster.translated_class_of(claim) {
+        Some(Err(error)) => return invalid(class, &error),
+        translated => translated.and_then(Result::ok),
+    };
+    let given = &translated.as_deref().unwrap_or(class).parameters;
+    if let Err(error) = parameters::for_driver(given).and(parameters::fstype(given, "")) {
+        return invalid(class, &error);
     }
     let binding = if class.waits_for_consumer() { "once a pod is scheduled" } else { "at once" };
     Finding::ok("class", "ClassFound", format!("{name} exists, and binds {binding}"))
 }
 
-pub fn invalid(class: &Class, cause: &str) -> Finding {
+pub fn invalid(class: &Class, error: &impl HasReason) -> Finding {
     let name = &class.metadata.name;
-    Finding::fail("class", "ClassInvalid", format!("the class {name} cannot be used: {cause}")).fix(
+    Finding::fail("class", error.reason().code(), format!("the class {name} cannot be used: {error}")).fix(
         Who::Administrator,
         "create the class again, corrected. The claim can stay.",
         format!("kubectl get storageclass {} -o yaml", quoted(name)),

@@ -1,12 +1,13 @@
 //! Late binding: the pod that a claim waits for, and the node that was chosen for it.
 
+use super::request::depends_on;
 use super::state::ClusterState;
 use crate::cli::read::objects::Pod;
+use crate::cli::read::sidecar::Settings;
 use crate::cli::report::kubectl;
 use crate::cli::report::words::quoted;
 use crate::cli::report::{Finding, Who};
 use crate::model::{Claim, Key, names};
-use crate::plan::in_tree::Plugin;
 use crate::plan::topology::{self, Nodes, TopologyInputs};
 
 pub fn pods_of<'a>(claim: &'a Claim, cluster: &'a ClusterState) -> impl Iterator<Item = &'a Pod> {
@@ -88,10 +89,11 @@ fn unscheduled(claim: &Claim, pod: &Pod) -> Finding {
     }
 }
 
-/// `None` without a selected node.
+/// `None` without a selected node, unless the volume can be placed nowhere.
 pub fn node(claim: &Claim, driver: &str, cluster: &ClusterState) -> Option<Finding> {
-    let node = claim.selected_node()?;
-    let nodes = match cluster.nodes.get(driver)? {
+    let nodes = cluster.nodes.get(driver)?;
+    let Some(node) = claim.selected_node() else { return placement(claim, nodes.as_ref().ok()?, cluster) };
+    let nodes = match nodes {
         Ok(nodes) => nodes,
         Err(error) => {
             return Some(Finding::unread("node", &format!("the node {node} and its CSINode"), error));
@@ -109,13 +111,16 @@ pub fn node(claim: &Claim, driver: &str, cluster: &ClusterState) -> Option<Findi
     }
     let plugin_pods =
         format!("kubectl get pods -A --field-selector {}", quoted(&format!("spec.nodeName={node}")));
-    let has_topology = nodes.usual_keys().is_some();
+    let needs_registration = match cluster.settings_for(claim) {
+        Some(settings) => settings.node.is_none() && settings.capabilities.uses_topology(&settings.config),
+        None => nodes.usual_keys().is_some(),
+    };
     if nodes.keys(node).is_none() {
         let (registered, all) = nodes.registered();
         let message =
             format!("{driver} is not registered on the node {node}, and is on {registered} of {all} nodes");
         // Without topology the volume is made all the same.
-        let finding = if has_topology { Finding::fail } else { Finding::warn };
+        let finding = if needs_registration { Finding::fail } else { Finding::warn };
         let advice = "check the driver's node plugin on that node.";
         return Some(finding("node", "DriverNotOnNode", message).fix(
             Who::Administrator,
@@ -123,23 +128,49 @@ pub fn node(claim: &Claim, driver: &str, cluster: &ClusterState) -> Option<Findi
             plugin_pods,
         ));
     }
-    // An in-tree class speaks of other keys than the driver's.
-    let class =
-        cluster.class_of(claim).filter(|class| Plugin::for_in_tree_name(&class.provisioner).is_none());
-    let allowed = class.map_or(&[][..], |class| &class.allowed_topologies);
-    let inputs = TopologyInputs {
+    let fine = || Finding::ok("node", "DriverOnNode", format!("the driver is registered on {node}"));
+    Some(placement(claim, nodes, cluster).unwrap_or_else(fine))
+}
+
+/// `None` if topology is no obstacle.
+fn placement(claim: &Claim, nodes: &dyn Nodes, cluster: &ClusterState) -> Option<Finding> {
+    let (class, node) = (cluster.translated_class_of(claim).and_then(Result::ok), claim.selected_node());
+    let allowed = class.as_ref().map_or(&[][..], |class| &class.allowed_topologies);
+    let inputs = |strict, immediate| TopologyInputs {
         claim_name: &claim.metadata.name,
-        node: Some(node),
+        node,
         allowed,
-        strict: true,
-        immediate: false,
+        strict,
+        immediate,
     };
-    Some(match topology::place(&inputs, nodes) {
-        Err(cause) if has_topology => Finding::fail("node", "TopologyMismatch", cause.to_string()).fix(
-            Who::Administrator,
-            "compare the node's labels with its CSINode and the class.",
-            format!("kubectl get node,csinode {} -o yaml", quoted(node)),
-        ),
-        _ => Finding::ok("node", "DriverOnNode", format!("the driver is registered on {node}")),
-    })
+    let error = match cluster.settings_for(claim) {
+        Some(Settings { config, capabilities, .. }) if !capabilities.uses_topology(&config) => return None,
+        Some(Settings { config, capabilities, node }) => {
+            let inputs = inputs(config.strict_topology, config.immediate_topology);
+            match node {
+                Some(_) => {
+                    topology::place_locally(&inputs, &capabilities.local_segment.unwrap_or_default()).err()?
+                }
+                None => topology::place(&inputs, nodes).err()?,
+            }
+        }
+        None => {
+            // The keys in the CSINodes show that the driver has topology.
+            nodes.usual_keys()?;
+            match [true, false].map(|on| topology::place(&inputs(on, on), nodes).err()) {
+                [Some(error), Some(_)] => error,
+                [None, None] => return None,
+                _ => {
+                    let flag = if node.is_some() { "--strict-topology" } else { "--immediate-topology" };
+                    return Some(depends_on("node", "whether the volume can be placed", flag));
+                }
+            }
+        }
+    };
+    let name = node.map(|node| format!(" {}", quoted(node))).unwrap_or_default();
+    Some(Finding::refused("node", &error).fix(
+        Who::Administrator,
+        "compare the node's labels with its CSINode and the class.",
+        format!("kubectl get node,csinode{name} -o yaml"),
+    ))
 }

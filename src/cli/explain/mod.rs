@@ -4,6 +4,7 @@ mod claim;
 mod class;
 mod consumer;
 mod inputs;
+mod local;
 mod pending;
 mod progress;
 mod request;

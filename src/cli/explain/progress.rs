@@ -3,31 +3,69 @@
 use super::consumer::pods_of;
 use super::inputs::Inputs;
 use super::state::ClusterState;
+use crate::cli::intents::{REFUSED, SUPERSEDED, may_crash_driver};
 use crate::cli::read::sidecar::SidecarLeases;
 use crate::cli::report::kubectl;
 use crate::cli::report::words::{age, quoted};
 use crate::cli::report::{Finding, Who};
-use crate::model::{Claim, Key};
+use crate::journal::page::{IntentStatus, Record};
+use crate::journal::unconfirmed::Unconfirmed;
+use crate::model::{Claim, Key, Reason};
 
 /// In seconds. A controller that works has said or done something by then.
 pub const GRACE: i64 = 60;
 
-/// `None` if the journal has none for the claim, or if there is no journal to be seen.
-pub fn intent(claim: &Claim, cluster: &ClusterState) -> Option<Finding> {
-    let record = cluster.intent_of(claim)?;
-    let (volume, since) = (&record.intent.volume, age(cluster.now.as_second().saturating_sub(record.opened)));
-    let Some(cause) = &record.status.parked else {
-        let message =
-            format!("the request for {volume} has been open for {since}, and is repeated until answered");
-        return Some(Finding::ok("intent", "IntentOpen", message));
-    };
+/// Empty if the journal has none for the claim, or if there is no journal to be seen.
+pub fn intents(claim: &Claim, cluster: &ClusterState) -> Vec<Finding> {
     let sidecar = cluster.sidecar_of(claim).and_then(|sidecar| sidecar.as_ref().ok());
     let place = sidecar.map(|sidecar| format!(" -n {}", quoted(&sidecar.namespace))).unwrap_or_default();
-    Some(Finding::fail("intent", "IntentParked", format!("the request for {volume} is parked: {cause}")).fix(
-        Who::Administrator,
-        "it resumes once that cause is gone. `intents forget` drops it, and may leak the volume.",
-        format!("csi-provisioner intents{place}"),
-    ))
+    let of_record = |Record { intent, status, opened, .. }: &Record| {
+        let (volume, since) = (&intent.volume, age(cluster.now.as_second().saturating_sub(*opened)));
+        let request = format!("the request for {volume}");
+        Some(match status {
+            IntentStatus { unconfirmed: Some(_), .. } => return None,
+            IntentStatus { superseded: true, .. } => Finding::warn(
+                "intent",
+                "IntentSuperseded",
+                format!("{request} of {since} ago is superseded: {SUPERSEDED}"),
+            ),
+            IntentStatus { refused: true, .. } => Finding::warn(
+                "intent",
+                "IntentRefused",
+                format!("{request} of {since} ago was refused: {REFUSED}"),
+            ),
+            IntentStatus { parked: Some(cause), .. } => {
+                let (advice, words) = match may_crash_driver(status) {
+                    true => (
+                        "mend or upgrade the driver, then send the request again:",
+                        format!(" retry {}", quoted(volume)),
+                    ),
+                    false => (
+                        "it resumes once that cause is gone. `intents forget` drops it, and may leak the volume.",
+                        String::new(),
+                    ),
+                };
+                let finding =
+                    Finding::fail("intent", Reason::Parked.code(), format!("{request} is parked: {cause}"));
+                finding.fix(Who::Administrator, advice, format!("csi-provisioner intents{words}{place}"))
+            }
+            _ => Finding::ok(
+                "intent",
+                "IntentOpen",
+                format!("{request} has been open for {since}, and is repeated until answered"),
+            ),
+        })
+    };
+    cluster.intents_of(claim).filter_map(of_record).chain(unconfirmed(claim, cluster)).collect()
+}
+
+pub fn unconfirmed(claim: &Claim, cluster: &ClusterState) -> impl Iterator<Item = Finding> {
+    cluster.unconfirmed.iter().filter(|each| each.claim_uid == claim.metadata.uid).map(
+        |Unconfirmed { volume, cause, .. }| {
+            let message = format!("the volume {volume} of an earlier request may be orphaned: {cause}");
+            Finding::warn("intent", "VolumeUnconfirmed", message)
+        },
+    )
 }
 
 pub fn last_error(claim: &Claim, cluster: &ClusterState) -> Finding {
@@ -47,7 +85,9 @@ pub fn last_error(claim: &Claim, cluster: &ClusterState) -> Finding {
         text if text.contains("code = DeadlineExceeded") => {
             ("DriverTimeout", "read the driver's log. If it is only slow, raise the sidecar's --timeout.")
         }
-        text if text.contains("rpc error") => ("DriverError", "the driver refused; its log may say more."),
+        text if text.contains("rpc error") => {
+            (Reason::DriverError.code(), "the driver refused; its log may say more.")
+        }
         _ => (
             "ProvisioningFailed",
             "remove the cause that the message names. The sidecar tries again by itself.",
@@ -81,7 +121,7 @@ pub fn binding(claim: &Claim, inputs: &Inputs, waited: i64) -> Option<Finding> {
     if waited < GRACE {
         return Some(Finding::ok(
             "pv",
-            "Binding",
+            Reason::Binding.code(),
             format!("the PV {name} exists, and Kubernetes is binding it"),
         ));
     }
@@ -109,7 +149,7 @@ pub fn without_blocker(claim: &Claim, cluster: &ClusterState) -> Finding {
     let is_at_work =
         cluster.events_on(claim).any(|each| each.reason == "Provisioning" && now - each.at < GRACE);
     if is_at_work || cluster.intent_of(claim).is_some() {
-        return Finding::ok("claim", "InProgress", format!("{provisioner} is making the volume"));
+        return Finding::ok("claim", Reason::Queued.code(), format!("{provisioner} is making the volume"));
     }
     // With late binding, the wait for a provisioner begins with the pod.
     let first_pod = pods_of(claim, cluster)
@@ -125,7 +165,7 @@ pub fn without_blocker(claim: &Claim, cluster: &ClusterState) -> Finding {
     let sidecar = cluster.sidecar_of(claim).and_then(|sidecar| sidecar.as_ref().ok());
     Finding::fail("claim", "NoAnswer", format!("{provisioner} has neither made a PV nor said why")).fix(
         Who::Administrator,
-        "its sidecar may be down, or lack rights. `csi-provisioner doctor` tells which.",
+        "its sidecar may be down, or lack permissions. `csi-provisioner doctor` tells which.",
         sidecar.unwrap_or(&SidecarLeases::default()).doctor_command(),
     )
 }

@@ -1,61 +1,107 @@
-//! Whether a claim's data source, Secret and attributes class let a request be made.
+//! Whether a request can be made for a claim, by the sidecar's own decisions in `plan`.
+//!
+//! Where a flag or a capability is not published, a check counts only if it comes out the same either way.
 
 use super::class;
-use super::inputs::{Found, NamedSecret, Origin};
+use super::inputs::{Found, Inputs, NamedSecret, SourceObjects, classify_at_best};
 use super::state::ClusterState;
-use crate::cli::report::kubectl;
+use crate::cli::read::sidecar::Settings;
 use crate::cli::report::words::quoted;
-use crate::cli::report::{Finding, Who};
-use crate::model::{AttributesClass, Claim, Class, Pv, Snapshot, SnapshotContent};
-use crate::plan::{secrets, source};
+use crate::cli::report::{Finding, Who, kubectl};
+use crate::model::{AttributesClass, Claim, Class, HasReason, Key, Pv, Reason, Snapshot, SnapshotContent};
+use crate::plan::intent::Intent;
+use crate::plan::secrets;
+use crate::plan::source::{self, Content};
 
 pub fn findings(claim: &Claim, driver: &str, cluster: &ClusterState) -> Vec<Finding> {
     let Some(inputs) = cluster.inputs.get(&claim.metadata.uid) else { return Vec::new() };
-    let secret = inputs.secret.as_ref().zip(cluster.class_of(claim));
+    let (settings, class) =
+        (cluster.settings_for(claim), cluster.translated_class_of(claim).and_then(Result::ok));
+    let (settings, class) = (settings.as_ref(), class.as_deref());
+    let content = match settings {
+        Some(Settings { config, capabilities, .. }) => {
+            source::classify(claim, config.gates.cross_namespace_sources, capabilities)
+        }
+        None => classify_at_best(claim),
+    };
+    let mut findings = Vec::new();
+    match content {
+        Ok(Content::Empty) => {}
+        Ok(Content::Populator) => return vec![populator(claim)],
+        Ok(Content::From(_)) => {
+            findings.extend(judge_grants(claim, inputs));
+            findings
+                .extend(inputs.source.iter().map(|objects| judge_source(objects, claim, driver, settings)));
+            if settings.is_none() {
+                let why =
+                    "whether the driver and the feature gates allow this kind of source is not published";
+                findings.push(Finding::skip("source", "CapabilitiesUnknown", why));
+            }
+        }
+        Err(error) => findings.push(unusable(&error, kubectl::describe_claim(claim))),
+    }
+    findings.extend(class.and_then(|class| judge_draft(claim, class, settings)));
+    findings.extend(inputs.secret.as_ref().zip(class).map(|(secret, class)| judge_secret(secret, class)));
     let attributes = claim.attributes_class().zip(inputs.attributes.as_ref());
-    let findings = [
-        inputs.source.as_ref().map(|origin| judge_origin(origin, claim, driver)),
-        secret.map(|(secret, class)| judge_secret(secret, class)),
-        attributes.map(|(name, found)| judge_attributes(name, found, driver)),
-    ];
-    findings.into_iter().flatten().collect()
+    findings.extend(attributes.map(|(name, found)| judge_attributes(name, found, driver, settings)));
+    findings
 }
 
-fn judge_origin(origin: &Origin, claim: &Claim, driver: &str) -> Finding {
-    let unusable = |cause, command| {
-        Finding::fail("source", "SourceUnusable", cause).fix(Who::Owner, "look at the data source.", command)
-    };
-    let (kind, key, checked) = match origin {
-        Origin::Invalid(cause) => return unusable(cause.clone(), kubectl::describe_claim(claim)),
-        Origin::Populator => {
-            let why = "a volume populator, not the sidecar, must provision this claim";
-            let advice = "check that the populator for the data source's kind is running.";
-            return Finding::unknown("source", "WaitingForPopulator", why).fix(
-                Who::Administrator,
-                advice,
-                kubectl::describe_claim(claim),
-            );
+pub fn depends_on(check: &'static str, what: &str, flag: &str) -> Finding {
+    Finding::skip(
+        check,
+        "FlagsUnknown",
+        format!("{what} depends on the sidecar's {flag}, which is not published"),
+    )
+}
+
+fn populator(claim: &Claim) -> Finding {
+    let why = "a volume populator, not the sidecar, must provision this claim";
+    let advice = "check that the populator for the data source's kind is running.";
+    Finding::unknown("source", "WaitingForPopulator", why).fix(
+        Who::Administrator,
+        advice,
+        kubectl::describe_claim(claim),
+    )
+}
+
+fn unusable(error: &impl HasReason, command: String) -> Finding {
+    Finding::refused("source", error).fix(Who::Owner, "look at the data source.", command)
+}
+
+/// `None` if the claim needs no grant, or has one.
+fn judge_grants(claim: &Claim, inputs: &Inputs) -> Option<Finding> {
+    let namespace = source::foreign_namespace(claim)?;
+    match inputs.grants.as_ref()? {
+        Ok(grants) => {
+            let error = source::check_grants(claim, grants).err()?;
+            Some(unusable(&error, format!("kubectl get referencegrants -n {}", quoted(namespace))))
         }
-        Origin::Snapshot(key, read) => {
-            let check = |(snapshot, content): &(Snapshot, Option<SnapshotContent>)| {
-                let name = source::content_name(claim, snapshot).map_err(|error| error.to_string())?;
-                let content =
-                    content.as_ref().ok_or_else(|| format!("there is no snapshotcontent {name}"))?;
-                source::snapshot_handle(claim, snapshot, content, driver, false)
-                    .map_err(|error| error.to_string())
+        Err(error) => Some(Finding::unread("source", &format!("the ReferenceGrants of {namespace}"), error)),
+    }
+}
+
+fn judge_source(
+    objects: &SourceObjects,
+    claim: &Claim,
+    driver: &str,
+    settings: Option<&Settings>,
+) -> Finding {
+    let (kind, key, judged) = match objects {
+        SourceObjects::Snapshot(key, read) => {
+            let judge = |found| judge_restore(claim, key, found, driver, settings);
+            ("volumesnapshot", key, (**read).as_ref().map(|found| found.as_ref().map(judge)))
+        }
+        SourceObjects::Claim(key, read) => {
+            let judge = |(original, volume): &(Claim, Option<Pv>)| {
+                let handle = source::source_volume_name(claim, original)
+                    .and_then(|_| source::clone_handle(claim, original, volume.as_ref(), driver));
+                handle.err().map(|error| unusable(&error, kubectl::describe("pvc", key)))
             };
-            ("volumesnapshot", key, (**read).as_ref().map(|found| found.as_ref().map(check)))
-        }
-        Origin::Claim(key, read) => {
-            let check = |(original, volume): &(Claim, Option<Pv>)| {
-                source::source_volume_name(claim, original).map_err(|error| error.to_string())?;
-                source::clone_handle(claim, original, volume.as_ref(), driver)
-                    .map_err(|error| error.to_string())
-            };
-            ("pvc", key, (**read).as_ref().map(|found| found.as_ref().map(check)))
+            ("pvc", key, (**read).as_ref().map(|found| found.as_ref().map(judge)))
         }
     };
-    match checked {
+    match judged {
         Err(error) => Finding::unread("source", &format!("the {kind} {key} or what it is bound to"), error),
         Ok(None) => Finding::fail(
             "source",
@@ -67,15 +113,66 @@ fn judge_origin(origin: &Origin, claim: &Claim, driver: &str) -> Finding {
             "create it, or create the claim again with another.",
             format!("kubectl get {kind} -n {}", quoted(&key.namespace)),
         ),
-        Ok(Some(Err(cause))) => unusable(cause, kubectl::describe(kind, key)),
-        Ok(Some(Ok(_))) => Finding::ok("source", "SourceReady", format!("the {kind} {key} is ready")),
+        Ok(Some(Some(objection))) => objection,
+        Ok(Some(None)) => Finding::ok("source", "SourceReady", format!("the {kind} {key} is ready")),
     }
+}
+
+/// `None` if the snapshot can be restored.
+fn judge_restore(
+    claim: &Claim,
+    key: &Key,
+    (snapshot, content): &(Snapshot, Option<SnapshotContent>),
+    driver: &str,
+    settings: Option<&Settings>,
+) -> Option<Finding> {
+    let command = kubectl::describe("volumesnapshot", key);
+    let content = match (source::content_name(claim, snapshot), content) {
+        (Ok(_), Some(content)) => content,
+        (Ok(name), None) => {
+            let finding =
+                Finding::fail("source", Reason::Source.code(), format!("there is no snapshotcontent {name}"));
+            return Some(finding.fix(Who::Owner, "look at the data source.", command));
+        }
+        (Err(error), _) => return Some(unusable(&error, command)),
+    };
+    let refusal = |keeps_mode| source::snapshot_handle(claim, snapshot, content, driver, keeps_mode).err();
+    let error = match settings {
+        Some(settings) => refusal(settings.config.prevent_volume_mode_conversion),
+        None if refusal(true) == refusal(false) => refusal(true),
+        None => {
+            let what = "the claim changes the snapshot's volume mode. Whether it may";
+            return Some(depends_on("source", what, "--prevent-volume-mode-conversion"));
+        }
+    };
+    error.map(|error| unusable(&error, command))
+}
+
+/// `None` if the claim and its class fit the driver.
+fn judge_draft(claim: &Claim, class: &Class, settings: Option<&Settings>) -> Option<Finding> {
+    let Some(Settings { config, capabilities, .. }) = settings else {
+        let why = "the sidecar's flags and the driver's capabilities are not published, so the request is not checked";
+        return Some(Finding::skip("request", "FlagsUnknown", why));
+    };
+    let error = Intent::draft(config, capabilities, claim, class).err()?;
+    let (who, advice) = match error.reason() {
+        // `class::class` has said it.
+        Reason::InvalidClass => return None,
+        Reason::CannotProvision => {
+            (Who::Administrator, "point the sidecar at the driver's controller service.")
+        }
+        _ => (Who::Owner, "create the claim again, corrected."),
+    };
+    Some(Finding::refused("request", &error).fix(who, advice, kubectl::describe_claim(claim)))
 }
 
 fn judge_secret(secret: &NamedSecret, class: &Class) -> Finding {
     let (key, exists) = match secret {
         NamedSecret::At { key, exists } => (key, exists),
-        NamedSecret::Invalid(cause) => return class::invalid(class, cause),
+        NamedSecret::Invalid(error) => return class::invalid(class, error),
+        NamedSecret::Unknown => {
+            return depends_on("secret", "which Secret the class names", "--volume-name-prefix");
+        }
     };
     let parameter = secrets::provisioner_parameter(&class.parameters).unwrap_or_default();
     match exists {
@@ -87,7 +184,7 @@ fn judge_secret(secret: &NamedSecret, class: &Class) -> Finding {
                 "the Secret {key} does not exist; the parameter {parameter} of the class {class} names it"
             );
             let (name, namespace) = (quoted(&key.name), quoted(&key.namespace));
-            Finding::fail("secret", "SecretNotFound", message).fix(
+            Finding::fail("secret", Reason::Secret.code(), message).fix(
                 Who::Administrator,
                 "create it, from a file of the KEY=VALUE lines that the driver needs.",
                 format!("kubectl create secret generic {name} -n {namespace} \\\n  --from-env-file=FILE"),
@@ -96,8 +193,21 @@ fn judge_secret(secret: &NamedSecret, class: &Class) -> Finding {
     }
 }
 
-fn judge_attributes(name: &str, found: &Found<AttributesClass>, driver: &str) -> Finding {
+fn judge_attributes(
+    name: &str,
+    found: &Found<AttributesClass>,
+    driver: &str,
+    settings: Option<&Settings>,
+) -> Finding {
     let what = format!("the VolumeAttributesClass {name}");
+    let is_read = settings.map(|settings| settings.config.gates.attributes_class);
+    if is_read == Some(false) {
+        return Finding::warn(
+            "class",
+            "AttributesClassIgnored",
+            format!("{what} is ignored, since the sidecar's feature gate is off"),
+        );
+    }
     let cause = match found {
         Err(error) => return Finding::unread("class", &what, error),
         Ok(Some(class)) if class.driver_name == driver => {
@@ -106,6 +216,13 @@ fn judge_attributes(name: &str, found: &Found<AttributesClass>, driver: &str) ->
         Ok(Some(class)) => format!("{what} is for the driver {}", class.driver_name),
         Ok(None) => format!("{what} does not exist"),
     };
+    if is_read.is_none() {
+        return depends_on(
+            "class",
+            &format!("{cause}. Whether that matters"),
+            "feature gate VolumeAttributesClass",
+        );
+    }
     let advice = "create the claim again with one of this driver's.";
     Finding::fail("class", "AttributesClassUnusable", cause).fix(
         Who::Owner,

@@ -1,29 +1,29 @@
-//! Why a PV has not gone: each finalizer, and what it awaits.
+//! Why a PV has not gone: whether the sidecar would delete it, each finalizer, and what that awaits.
 
+use futures::future::OptionFuture;
 use k8s_openapi::jiff::Timestamp;
+use serde_json::json;
 
+use super::local::{self, Responsible};
 use super::progress::GRACE;
-use crate::cli::read::Reader;
 use crate::cli::read::drivers::driver_for;
-use crate::cli::read::leases::{self, intents_in};
 use crate::cli::read::objects::Event;
 use crate::cli::read::sidecar::SidecarLeases;
-use crate::cli::report::kubectl;
+use crate::cli::read::{Reader, leases};
 use crate::cli::report::words::{age, quoted};
-use crate::cli::report::{Finding, Report, Who};
+use crate::cli::report::{Finding, Report, Who, kubectl};
 use crate::cluster::{ApiResult, Scope};
-use crate::model::{Attachment, Key, Pv, names};
-use crate::plan::ownership::Ownership;
+use crate::model::{Attachment, Claim, Key, Node, Pv, Reason, names};
+use crate::plan::ownership::{Action, Ownership};
 
-const HELD_BY_INTENT: &str = "the PV stays until its intent is closed, or the journal has been out of use for 10 \
-                              minutes; removing the finalizer by hand puts the disk at risk";
-
-struct Facts {
+struct PvState {
     now: Timestamp,
     volume: Pv,
+    /// The one that has the `claimRef`'s name now, if the PV is Released.
+    claim: ApiResult<Option<Claim>>,
     attachments: ApiResult<Vec<Attachment>>,
+    responsible: ApiResult<Responsible>,
     sidecar: ApiResult<SidecarLeases>,
-    has_intent: bool,
     events: ApiResult<Vec<Event>>,
 }
 
@@ -35,23 +35,30 @@ pub async fn explain(reader: &Reader, name: &str) -> Report {
     };
     let (all, about) = (Scope::default(), format!("involvedObject.uid={}", volume.metadata.uid));
     let attaches = |each: &Attachment| each.spec.source.persistent_volume_name.as_deref() == Some(name);
-    let (attachments, leases, events) = tokio::join!(
+    let claim = volume.spec.claim_ref.as_ref().filter(|_| volume.is_released());
+    let claim = claim.map(|claim| Key::new(&claim.namespace, &claim.name));
+    let (claim, attachments, leases, events) = tokio::join!(
+        OptionFuture::from(claim.as_ref().map(|key| reader.get(key))),
         reader.list(&all, attaches),
         leases::everywhere(reader),
         reader.events("default", &about)
     );
-    let (now, has_intent, sidecar) = match leases {
-        Ok((leases, now)) => {
-            let has_intent = intents_in(&leases).iter().any(|record| record.intent.volume == name);
-            (
-                now,
-                has_intent,
-                Ok(SidecarLeases::find(&leases, now, driver_of(&volume), None).with_pod(reader).await),
-            )
+    let driver = driver_of(&volume);
+    let (known, now) = leases.as_ref().map_or((&[][..], Timestamp::now()), |(all, now)| (all, *now));
+    let responsible = match local::is_per_node(&volume, driver, known, now) {
+        true => {
+            let nodes = reader.list::<Node>(&all, |_| true).await;
+            nodes.map(|nodes| local::responsible(&volume, driver, known, &nodes))
         }
-        Err(error) => (Timestamp::now(), false, Err(error)),
+        false => Ok(Responsible::Central),
     };
-    judge(&Facts { now, volume, attachments, sidecar, has_intent, events })
+    let node = if let Ok(Responsible::Node(node)) = &responsible { Some(node.as_str()) } else { None };
+    let sidecar = match &leases {
+        Ok(_) => Ok(SidecarLeases::find(known, now, driver, node).with_pod(reader).await),
+        Err(error) => Err(error.clone()),
+    };
+    let claim = claim.unwrap_or(Ok(None));
+    judge(&PvState { now, volume, claim, attachments, responsible, sidecar, events })
 }
 
 fn driver_of(volume: &Pv) -> &str {
@@ -59,47 +66,134 @@ fn driver_of(volume: &Pv) -> &str {
     volume.spec.source.csi.as_ref().map(|csi| csi.driver.as_str()).or(maker).unwrap_or_default()
 }
 
-fn judge(facts: &Facts) -> Report {
-    let Facts { volume, now, .. } = facts;
+fn judge(state: &PvState) -> Report {
+    let PvState { volume, now, .. } = state;
     let (name, phase, policy) =
         (&volume.metadata.name, &volume.status.phase, &volume.spec.persistent_volume_reclaim_policy);
-    let state = format!("{name} is {phase}, with reclaim policy {policy}");
+    let summary = format!("{name} is {phase}, with reclaim policy {policy}");
     let deleted = volume.metadata.deletion_timestamp.map(|time| now.as_second() - time.seconds);
-    let awaits_driver = volume.has_delete_policy() && matches!(phase.as_str(), "Released" | "Failed");
-    if deleted.is_none() && !awaits_driver {
-        return Finding::ok("pv", "NothingToDelete", format!("{state}; nothing is waiting to delete it"))
-            .into();
+    let ownership = Ownership::new(driver_of(volume), None, None);
+    let action = ownership.action(volume);
+    if deleted.is_none() && action != Some(Action::Delete) {
+        return at_rest(volume, &summary).into();
     }
 
     let since = deleted.map(|seconds| format!(", and was deleted {} ago", age(seconds))).unwrap_or_default();
-    let mut evidence = vec![Finding::ok("pv", "Deleting", format!("{state}{since}"))];
+    let mut evidence = vec![Finding::ok("pv", "Deleting", format!("{summary}{since}"))];
     if deleted.is_some() {
-        evidence.extend(volume.metadata.finalizers.iter().map(|each| finalizer(each, volume)));
+        evidence.extend(volume.metadata.finalizers.iter().map(|each| finalizer(each, volume, action)));
     }
-    evidence.push(attachment(facts));
-    if awaits_driver || volume.metadata.has_finalizer(names::VOLUME_FINALIZER) {
-        match &facts.sidecar {
+    if action == Some(Action::Delete) {
+        evidence.extend(stale_release(state));
+        evidence.extend(node(state));
+        // A provisioner that is no CSI driver has rules of its own.
+        let has_sidecar = state.sidecar.as_ref().is_ok_and(SidecarLeases::exist);
+        evidence.extend(ownership.volume_id(volume).err().filter(|_| has_sidecar).map(|error| {
+            let command = kubectl::describe("pv", &Key::global(name));
+            Finding::refused("pv", &error).fix(
+                Who::Administrator,
+                "remove the cause that the message names.",
+                command,
+            )
+        }));
+    }
+    evidence.push(attachment(state, action));
+    if action.is_some() || volume.metadata.has_finalizer(names::VOLUME_FINALIZER) {
+        match &state.sidecar {
             Ok(sidecar) => evidence.extend(sidecar.findings()),
             Err(error) => evidence.push(Finding::unread("lease", "Leases", error)),
         }
-        if facts.has_intent {
-            evidence.push(Finding::warn("intent", "IntentOpen", HELD_BY_INTENT));
-        }
-        evidence.push(last_error(facts));
+        evidence.push(last_error(state));
     }
     let otherwise = match deleted {
-        Some(GRACE..) if facts.has_intent => Finding::fail("intent", "IntentOpen", HELD_BY_INTENT),
         Some(GRACE..) => Finding::fail("pv", "NoAnswer", "no blocker is in sight, yet the finalizers stay"),
         _ => Finding::unknown("pv", "TooEarly", "no blocker is in sight; the PV should go within a minute"),
     };
-    let command = facts.sidecar.as_ref().unwrap_or(&SidecarLeases::default()).doctor_command();
+    let command = state.sidecar.as_ref().unwrap_or(&SidecarLeases::default()).doctor_command();
     Report::of(
         evidence,
         otherwise.fix(Who::Administrator, "if it stays, check the driver's sidecars.", command),
     )
 }
 
-fn finalizer(finalizer: &str, volume: &Pv) -> Finding {
+/// The verdict on a PV that nobody has deleted, and that the sidecar will not delete.
+fn at_rest(volume: &Pv, summary: &str) -> Finding {
+    let name = &volume.metadata.name;
+    let describe = kubectl::describe("pv", &Key::global(name));
+    if !volume.has_delete_policy() {
+        if volume.is_released() && volume.metadata.labels.contains_key(names::KEPT) {
+            let cause = volume.metadata.annotation(names::RETAINED_BECAUSE).unwrap_or("it may hold data");
+            let message = format!("{summary}; the sidecar kept {} because {cause}", disk_of(volume));
+            let advice = "look at the disk. Only if it holds nothing of value, have it deleted with its PV:";
+            return Finding::warn("pv", "VolumeKept", message).fix(
+                Who::Administrator,
+                advice,
+                set_policy(name, "Delete"),
+            );
+        }
+    } else if volume.status.phase == "Failed" {
+        let message =
+            format!("{summary}; the sidecar deletes only Released PVs, so {} stays", disk_of(volume));
+        let advice =
+            "the PV's status says why it failed. Delete the disk in the storage system, and then the PV.";
+        return Finding::fail("pv", Reason::NotReleased.code(), message).fix(
+            Who::Administrator,
+            advice,
+            describe,
+        );
+    } else if volume.is_released() {
+        let maker = volume.metadata.annotation(names::PROVISIONED_BY).unwrap_or("nobody");
+        let message =
+            format!("{summary}, but was provisioned by {maker}, so its driver's sidecar leaves it alone");
+        let advice = "check that provisioner, or delete the disk and the PV by hand.";
+        return Finding::unknown("pv", "OtherProvisioner", message).fix(Who::Administrator, advice, describe);
+    }
+    Finding::ok("pv", "NothingToDelete", format!("{summary}; nothing is waiting to delete it"))
+}
+
+fn disk_of(volume: &Pv) -> String {
+    let id = Ownership::new(driver_of(volume), None, None).volume_id(volume);
+    format!("the disk {}", id.as_ref().unwrap_or(&volume.metadata.name))
+}
+
+fn set_policy(volume: &str, policy: &str) -> String {
+    let patch = json!({"spec": {"persistentVolumeReclaimPolicy": policy}}).to_string();
+    format!("kubectl patch pv {} \\\n  -p {}", quoted(volume), quoted(&patch))
+}
+
+/// `None` if the claim has really let go of the PV.
+fn stale_release(state: &PvState) -> Option<Finding> {
+    state.claim.as_ref().err().map(|error| Finding::unread("claim", "the PV's claim", error))
+}
+
+/// `None` unless the PV is one node's to delete, and that node may be gone.
+fn node(state: &PvState) -> Option<Finding> {
+    let (volume, name) = (&state.volume, &state.volume.metadata.name);
+    match &state.responsible {
+        Ok(Responsible::Central | Responsible::Node(_)) => None,
+        Err(error) => {
+            Some(Finding::unread("node", "nodes, to find the one that must delete the volume", error))
+        }
+        Ok(Responsible::Gone(node)) => {
+            let message = format!(
+                "only the sidecar on the node {node} can delete {}, and there is no such node",
+                disk_of(volume)
+            );
+            let advice =
+                "bring the node back. If it is gone for good, let the PV go; the disk is not deleted:";
+            // No sidecar may be left to take the finalizer off.
+            let patch =
+                json!({"metadata": {"$deleteFromPrimitiveList/finalizers": [names::VOLUME_FINALIZER]}});
+            let (name, patch) = (quoted(name), quoted(&patch.to_string()));
+            let command = format!(
+                "kubectl patch pv {name} \\\n  -p {patch}\nkubectl delete pv {name} --ignore-not-found"
+            );
+            Some(Finding::fail("node", "NodeNotFound", message).fix(Who::Administrator, advice, command))
+        }
+    }
+}
+
+fn finalizer(finalizer: &str, volume: &Pv, action: Option<Action>) -> Finding {
     let (name, phase) = (quoted(&volume.metadata.name), volume.status.phase.as_str());
     let awaits = |what: &str| format!("{finalizer} awaits {what}");
     let waiting = |what: &str| Finding::warn("finalizer", "FinalizerWaiting", awaits(what));
@@ -118,20 +212,19 @@ fn finalizer(finalizer: &str, volume: &Pv) -> Finding {
         ("kubernetes.io/pv-protection" | "kubernetes.io/pv-controller", _) => {
             waiting("kube-controller-manager")
         }
-        (names::VOLUME_FINALIZER, _) if !volume.has_delete_policy() => {
+        (names::VOLUME_FINALIZER, _) if action == Some(Action::RemoveFinalizer) => {
             waiting("the sidecar, which removes it and keeps the volume")
         }
         (names::VOLUME_FINALIZER, _) => {
-            let disk = Ownership::new(driver_of(volume), None, None).volume_id(volume);
-            let leak = format!("removing it by hand would leak the disk {}", disk.as_ref().unwrap_or(&name));
-            if matches!(phase, "Bound" | "Released") {
+            let leak = format!("removing it by hand would leak {}", disk_of(volume));
+            if action != Some(Action::Explain) {
                 return waiting(&format!("the deletion of the volume; {leak}"));
             }
             let message = awaits(&format!("a release that will not come, since the PV is {phase}; {leak}"));
-            Finding::fail("finalizer", "NeverReleased", message).fix(
+            Finding::fail("finalizer", Reason::NotReleased.code(), message).fix(
                 Who::Administrator,
                 "let the PV go and keep the disk, which is then yours to delete.",
-                format!("kubectl patch pv {name} \\\n  -p '{{\"spec\":{{\"persistentVolumeReclaimPolicy\":\"Retain\"}}}}'"),
+                set_policy(&volume.metadata.name, "Retain"),
             )
         }
         _ if finalizer.starts_with("external-attacher/") => waiting("the end of every VolumeAttachment"),
@@ -143,13 +236,19 @@ fn finalizer(finalizer: &str, volume: &Pv) -> Finding {
     }
 }
 
-fn attachment(facts: &Facts) -> Finding {
-    match facts.attachments.as_deref() {
+fn attachment(state: &PvState, action: Option<Action>) -> Finding {
+    let settings = state.sidecar.as_ref().ok().and_then(SidecarLeases::settings);
+    // The sidecar waits only if the driver attaches, but an attacher's finalizer holds a Terminating PV anyway.
+    let is_ignored = action == Some(Action::Delete)
+        && !state.volume.metadata.is_deleting()
+        && settings.is_some_and(|settings| !settings.capabilities.attaches);
+    match state.attachments.as_deref() {
         Err(error) => Finding::unread("node", "VolumeAttachments", error),
         Ok([]) => Finding::ok("node", "Detached", "the volume is attached to no node"),
         Ok([first, ..]) => {
             let message = format!("the volume is still attached to the node {}", first.spec.node_name);
-            Finding::fail("node", "StillAttached", message).fix(
+            let finding = if is_ignored { Finding::warn } else { Finding::fail };
+            finding("node", Reason::Attached.code(), message).fix(
                 Who::Administrator,
                 "see what keeps it from being detached.",
                 kubectl::describe("volumeattachment", &Key::global(&first.metadata.name)),
@@ -158,18 +257,18 @@ fn attachment(facts: &Facts) -> Finding {
     }
 }
 
-fn last_error(facts: &Facts) -> Finding {
-    let events = match &facts.events {
+fn last_error(state: &PvState) -> Finding {
+    let events = match &state.events {
         Ok(events) => events,
         Err(error) => return Finding::unread("events", "events", error),
     };
     let Some(last) = events.iter().rfind(|each| each.reason == "VolumeFailedDelete") else {
         return Finding::ok("events", "NoErrorReported", "none tells of a failure");
     };
-    let message = format!("{} ago: {}", age(facts.now.as_second() - last.at), last.message);
+    let message = format!("{} ago: {}", age(state.now.as_second() - last.at), last.message);
     Finding::fail("events", "DeletionFailed", message).fix(
         Who::Administrator,
         "remove the cause that the message names. The sidecar tries again by itself.",
-        kubectl::describe("pv", &Key::global(&facts.volume.metadata.name)),
+        kubectl::describe("pv", &Key::global(&state.volume.metadata.name)),
     )
 }

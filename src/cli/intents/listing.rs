@@ -1,38 +1,46 @@
-//! The verdict on a journal, and an entry for each intent. Pure.
+//! The verdict on a journal, and a row for each intent and each unconfirmed volume. Pure.
 
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::pages::{JournalPages, Place, StoredPage};
+use super::pages::{JournalPages, Place};
 use crate::cli::report::words::{age, count, quoted};
 use crate::cli::report::{Finding, Report, Who};
 use crate::cluster::lease_names::{LeaseScope, ROLE_LABEL};
-use crate::journal::custody::{is_original, is_unbroken};
 use crate::journal::page::{IntentStatus, Record};
-use crate::plan::intent::Intent;
-use crate::plan::topology::{Segment, describe};
+use crate::journal::unconfirmed::Unconfirmed;
+use crate::model::{Key, Map, Reason};
+use crate::plan::topology::{describe, term_of};
+
+pub const SUPERSEDED: &str = "its class or node has changed, and the claim goes on with a new request";
+pub const REFUSED: &str =
+    "the driver gave a final error after a call that it had not answered, so the volume may exist";
+
+pub fn may_crash_driver(status: &IntentStatus) -> bool {
+    status.parked.is_some() && status.breaks >= 3
+}
 
 /// `live` says, by UID, whether each claim still exists.
-pub fn report(place: &Place, journal: &JournalPages, live: &BTreeMap<&str, bool>, now: i64) -> Report {
-    let entry = |(stored, record)| Entry::new(stored, record, live, now);
-    let mut entries = Vec::from_iter(journal.records().map(entry));
-    entries.sort_by_key(|entry| (-entry.age, &entry.intent.volume));
+pub fn report(place: &Place, journal: &JournalPages, live: &BTreeMap<String, bool>, now: i64) -> Report {
+    let mut rows = Vec::from_iter(
+        journal.intents().map(|(stored, record)| Row::of_intent(&stored.page.header.owner, record)),
+    );
+    let open = rows.len();
+    rows.extend(journal.unconfirmed().into_iter().map(|(owner, volume)| Row::of_unconfirmed(owner, volume)));
+    rows.sort_by_key(|row| (row.status.unconfirmed.is_some(), row.opened, row.volume.clone()));
 
     let mut evidence = doubts(journal);
-    let mut parked = entries.iter().filter_map(|entry| Some((entry.intent, entry.status.parked.as_ref()?)));
-    if let Some((intent, cause)) = parked.next() {
-        let message = format!("{} parked; the oldest because {cause}", count(parked.count() + 1, "intent"));
-        let advice =
-            "put that right, and the request resumes by itself. Or give the volume up, which may leak it:";
-        let command = place.command(&format!("forget {} --yes", quoted(&intent.volume)));
-        evidence.push(Finding::fail("intents", "IntentParked", message).fix(
-            Who::Administrator,
-            advice,
-            command,
-        ));
+    evidence.extend(parked(place, &rows));
+    // Nothing about unconfirmed volumes bears on a rollback, so all of it is a warning.
+    for (name, list) in &journal.lists {
+        let unreadable =
+            |cause| format!("the Lease {name}, which lists unconfirmed volumes, cannot be read: {cause}");
+        evidence.extend(
+            list.as_ref().err().map(|cause| Finding::warn("unconfirmed", "ListUnusable", unreadable(cause))),
+        );
     }
-    let otherwise = match entries.len() {
+    let mut otherwise = match open {
         0 if journal.pages.is_empty() => no_journal(place),
         0 => Finding::ok("intents", "NoIntents", "no intent is open, so a rollback would lose nothing"),
         open => {
@@ -40,17 +48,52 @@ pub fn report(place: &Place, journal: &JournalPages, live: &BTreeMap<&str, bool>
             Finding::warn("intents", "IntentsOpen", message)
         }
     };
+    if let Some(oldest) = rows.get(open) {
+        let message = format!("{} may be orphaned", count(rows.len() - open, "unconfirmed volume"));
+        evidence.push(Finding::warn("unconfirmed", "VolumeUnconfirmed", message));
+        if otherwise.fix.is_none() {
+            let advice = "look for each unconfirmed volume in the storage system, and delete it there if no PV has it. \
+                          Then drop its record:";
+            let command = place.command(&format!("forget {} --yes", quoted(&oldest.volume)));
+            otherwise = otherwise.fix(Who::Administrator, advice, command);
+        }
+    }
     Report {
-        items: Some(entries.iter().map(Entry::json).collect()),
-        listing: entries.iter().flat_map(Entry::lines).collect(),
+        items: Some(rows.iter().map(|row| row.json(live, now)).collect()),
+        listing: rows.iter().flat_map(|row| row.lines(live, now)).collect(),
         ..Report::of(evidence, otherwise)
     }
+}
+
+fn parked(place: &Place, rows: &[Row]) -> Option<Finding> {
+    let mut parked = rows.iter().filter_map(|row| Some((row, row.parked_because()?)));
+    let (oldest, cause) = parked.next()?;
+    let message = format!("{} parked; the oldest because {cause}", count(parked.count() + 1, "intent"));
+    let (advice, words) = match may_crash_driver(&oldest.status) {
+        true => (
+            "mend or upgrade the driver, then send the request again:",
+            format!("retry {}", quoted(&oldest.volume)),
+        ),
+        false => (
+            "put that right, and the request resumes by itself. Or give the volume up, which may leak it:",
+            format!("forget {} --yes", quoted(&oldest.volume)),
+        ),
+    };
+    Some(Finding::fail("intents", Reason::Parked.code(), message).fix(
+        Who::Administrator,
+        advice,
+        place.command(&words),
+    ))
 }
 
 /// Why the pages may not show every open request.
 pub fn doubts(journal: &JournalPages) -> Vec<Finding> {
     let unusable = journal.unusable.iter().map(|(name, cause)| {
-        Finding::fail("journal", "PageUnusable", format!("the Lease {name} cannot be read: {cause}"))
+        Finding::fail(
+            "journal",
+            Reason::JournalPage.code(),
+            format!("the Lease {name} cannot be read: {cause}"),
+        )
     });
     let out_of_use = journal.statuses.iter().filter_map(|status| {
         let whose = format!("the sidecar of {}", named(&status.owner));
@@ -58,10 +101,12 @@ pub fn doubts(journal: &JournalPages) -> Vec<Finding> {
             let message = format!("{whose} runs with --journal=off, so only its memory holds its requests");
             return Some(Finding::unknown("journal", "JournalOff", message));
         }
-        // With --journal=required it is a fault, and otherwise a note.
-        let mut conditions = status.faults.iter().chain(&status.notes);
-        let condition = conditions.find(|each| each.starts_with("journal: out of use"))?;
-        Some(Finding::unknown("journal", "JournalOutOfUse", format!("{whose} says: {condition}")))
+        let condition = status.conditions.iter().find(|each| each.reason == Reason::Journal)?;
+        Some(Finding::unknown(
+            "journal",
+            condition.reason.code(),
+            format!("{whose} says: {}", condition.message),
+        ))
     });
     unusable.chain(out_of_use).collect()
 }
@@ -85,58 +130,83 @@ fn named(LeaseScope { driver, node }: &LeaseScope) -> String {
     node.as_ref().map_or_else(|| driver.clone(), |node| format!("{driver} on node {node}"))
 }
 
-struct Entry<'a> {
+struct Row<'a> {
     owner: &'a LeaseScope,
-    intent: &'a Intent,
+    volume: String,
+    claim: Key,
+    claim_uid: String,
+    opened: i64,
+    /// The segment that the request preferred, if any.
+    topology: Map,
     status: IntentStatus,
-    claim_state: &'static str,
-    age: i64,
+    /// Its claim's history cannot be replayed, so a recovered volume would be kept and not deleted.
+    lacks_history: bool,
 }
 
-impl<'a> Entry<'a> {
-    fn new(stored: &'a StoredPage, record: &'a Record, live: &BTreeMap<&str, bool>, now: i64) -> Self {
-        let (header, mut status) = (&stored.page.header, record.status.clone());
-        // What the next sidecar to read the page will conclude.
-        status.suspect |=
-            !is_original(header, stored.uid.as_deref()) || !is_unbroken(header, header.epoch.as_ref(), now);
-        let claim_state = match live.get(record.intent.claim_uid.as_str()) {
+impl<'a> Row<'a> {
+    fn of_intent(owner: &'a LeaseScope, Record { intent, opened, status, .. }: &Record) -> Self {
+        let preferred = intent.placement.as_ref().and_then(|placement| placement.preferred());
+        Self {
+            owner,
+            volume: intent.volume.clone(),
+            claim: intent.claim.clone(),
+            claim_uid: intent.claim_uid.clone(),
+            opened: *opened,
+            topology: preferred.into_iter().flat_map(|segment| segment.iter().cloned()).collect(),
+            status: status.clone(),
+            lacks_history: intent.since.is_none(),
+        }
+    }
+
+    fn of_unconfirmed(owner: &'a LeaseScope, volume: Unconfirmed) -> Self {
+        let Unconfirmed { volume, claim, claim_uid, opened, topology, cause, .. } = volume;
+        let status = IntentStatus { unconfirmed: Some(cause), ..IntentStatus::default() };
+        Self { owner, volume, claim, claim_uid, opened, topology, status, lacks_history: false }
+    }
+
+    fn claim_state(&self, live: &BTreeMap<String, bool>) -> &'static str {
+        match live.get(&self.claim_uid) {
             Some(true) => "live",
             Some(false) => "gone",
             None => "unknown",
-        };
-        let age = now.saturating_sub(record.opened).max(0);
-        Self { owner: &header.owner, intent: &record.intent, status, claim_state, age }
+        }
     }
 
-    fn zone(&self) -> Option<&Segment> {
-        self.intent.placement.as_ref()?.preferred()
+    fn parked_because(&self) -> Option<&String> {
+        self.status.parked.as_ref().filter(|_| self.status.state() == "parked")
     }
 
-    fn json(&self) -> Value {
+    fn json(&self, live: &BTreeMap<String, bool>, now: i64) -> Value {
         json!({
-            "volume": self.intent.volume,
+            "volume": self.volume,
             "driver": self.owner.driver,
             "node": self.owner.node,
-            "claim": self.intent.claim.to_string(),
-            "claimState": self.claim_state,
-            "ageSeconds": self.age,
+            "claim": self.claim.to_string(),
+            "claimState": self.claim_state(live),
+            "ageSeconds": now.saturating_sub(self.opened).max(0),
             "state": self.status.state(),
-            "suspect": self.status.suspect,
-            "parkedBecause": self.status.parked,
-            "topology": self.zone().map(|term| BTreeMap::from_iter(term.iter().cloned())),
+            "suspect": self.lacks_history,
+            "parkedBecause": self.parked_because(),
+            "unconfirmedBecause": self.status.unconfirmed,
+            "topology": (!self.topology.is_empty()).then_some(&self.topology),
         })
     }
 
-    fn lines(&self) -> Vec<String> {
-        let Self { owner, intent, status, claim_state, .. } = self;
+    fn lines(&self, live: &BTreeMap<String, bool>, now: i64) -> Vec<String> {
+        let Self { owner, volume, claim, status, topology, .. } = self;
+        let why = match status {
+            IntentStatus { unconfirmed: Some(cause), .. } => Some(format!("  may be orphaned: {cause}")),
+            IntentStatus { superseded: true, .. } => Some(format!("  {SUPERSEDED}")),
+            IntentStatus { refused: true, .. } => Some(format!("  {REFUSED}")),
+            _ => self.parked_because().map(|cause| format!("  parked because {cause}")),
+        };
         let lines = [
-            Some(format!("{}  {}  {}", intent.volume, status.state(), age(self.age))),
-            Some(format!("  claim {} ({claim_state}), driver {}", intent.claim, named(owner))),
-            self.zone().map(|term| format!("  in {}", describe(term))),
-            status.parked.as_ref().map(|cause| format!("  parked because {cause}")),
-            status
-                .suspect
-                .then(|| "  suspect: without its claim, the volume is saved with policy Retain".into()),
+            Some(format!("{volume}  {}  {}", status.state(), age(now.saturating_sub(self.opened)))),
+            Some(format!("  claim {claim} ({}), driver {}", self.claim_state(live), named(owner))),
+            (!topology.is_empty()).then(|| format!("  in {}", describe(&term_of(topology)))),
+            why,
+            self.lacks_history
+                .then(|| "  without its claim, the volume is kept under a PV with policy Retain".into()),
         ];
         lines.into_iter().flatten().collect()
     }
@@ -144,23 +214,81 @@ impl<'a> Entry<'a> {
 
 #[cfg(test)]
 mod tests {
+    use std::rc::Rc;
+
+    use super::super::pages::StoredPage;
     use super::*;
-    use crate::cluster::status::Status;
-    use crate::journal::page::Page;
-    use crate::model::Key;
+    use crate::cli::report::Verdict;
+    use crate::cluster::status::{Status, StatusCondition};
+    use crate::journal::page::{Page, Unusable};
+    use crate::journal::unconfirmed::UnconfirmedList;
+    use crate::plan::intent::Intent;
+
+    fn record(id: u32, status: IntentStatus) -> Record {
+        let intent = Intent { volume: format!("pvc-{id}"), since: Some(1), ..Intent::default() };
+        Record { id, opened: id.into(), intent: Rc::new(intent), status, segments: None }
+    }
+
+    fn journal(records: Vec<Record>) -> JournalPages {
+        let page = StoredPage { key: Key::default(), page: Page { records, ..Page::default() } };
+        JournalPages { pages: vec![page], ..JournalPages::default() }
+    }
+
+    fn judged(journal: &JournalPages) -> Report {
+        report(&Place { namespace: "system".into(), driver: None, node: None }, journal, &BTreeMap::new(), 10)
+    }
+
+    fn column(report: &Report, key: &str) -> Value {
+        report.items.iter().flatten().map(|item| item[key].clone()).collect()
+    }
 
     #[test]
-    fn an_empty_page_proves_nothing_while_the_journal_is_out_of_use() {
-        let reason = |status| {
-            let page = StoredPage { key: Key::default(), uid: None, page: Page::default() };
-            let journal =
-                JournalPages { pages: vec![page], statuses: vec![status], ..JournalPages::default() };
-            let place = Place { namespace: "system".into(), driver: None, node: None };
-            report(&place, &journal, &BTreeMap::new(), 0).reason
+    fn an_empty_page_proves_nothing_while_the_journal_is_unavailable() {
+        let reason = |reason, ready| {
+            let conditions = vec![StatusCondition { reason, ready, message: String::new() }];
+            judged(&JournalPages {
+                statuses: vec![Status { conditions, ..Status::default() }],
+                ..journal(vec![])
+            })
+            .reason
         };
-        let outage = || vec!["journal: out of use, for some cause".to_owned()];
-        assert_eq!(reason(Status::default()), "NoIntents");
-        assert_eq!(reason(Status { notes: outage(), ..Status::default() }), "JournalOutOfUse");
-        assert_eq!(reason(Status { faults: outage(), ..Status::default() }), "JournalOutOfUse");
+        assert_eq!(reason(Reason::Capacity, true), "NoIntents");
+        assert_eq!(reason(Reason::Journal, true), "JournalOutOfUse");
+        assert_eq!(reason(Reason::Journal, false), "JournalOutOfUse");
+    }
+
+    #[test]
+    fn an_unconfirmed_volume_is_listed_once_and_leaves_the_verdict_alone() {
+        let moving = record(1, IntentStatus { unconfirmed: Some("why".into()), ..IntentStatus::default() });
+        let list = UnconfirmedList {
+            volumes: Vec::from_iter(Unconfirmed::of(&moving)),
+            ..UnconfirmedList::default()
+        };
+        let lists = vec![("a".into(), Ok(list)), ("b".into(), Err(Unusable::Foreign))];
+        let report = judged(&JournalPages { lists, ..journal(vec![moving]) });
+        assert_eq!((report.verdict, report.reason), (Verdict::Fine, "NoIntents"));
+        assert_eq!(column(&report, "unconfirmedBecause"), json!(["why"]));
+    }
+
+    #[test]
+    fn only_a_request_that_is_still_wanted_counts_as_parked() {
+        let parked = IntentStatus { parked: Some("why".into()), ..IntentStatus::default() };
+        let mut old = record(1, IntentStatus { superseded: true, ..parked.clone() });
+        Rc::make_mut(&mut old.intent).since = None;
+        let refused = record(2, IntentStatus { refused: true, ..IntentStatus::default() });
+        let report = judged(&journal(vec![old, refused]));
+        assert_eq!(
+            (report.reason, column(&report, "state")),
+            ("IntentsOpen", json!(["superseded", "refused"]))
+        );
+        assert_eq!(column(&report, "suspect"), json!([true, false]));
+
+        for (breaks, words) in [(2, "forget pvc-3 --yes"), (3, "retry pvc-3")] {
+            let report = judged(&journal(vec![record(3, IntentStatus { breaks, ..parked.clone() })]));
+            assert_eq!(
+                report.fix.unwrap().command.unwrap(),
+                format!("csi-provisioner intents {words} -n system")
+            );
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! `intents`: the requests whose outcome is not settled, as the journal holds them.
 
-mod forget;
+mod edit;
 mod listing;
 mod pages;
 
@@ -13,6 +13,7 @@ use clap::Parser;
 use futures::{StreamExt, stream};
 use k8s_openapi::jiff::Timestamp;
 
+pub use self::listing::{REFUSED, SUPERSEDED, may_crash_driver};
 use self::pages::{JournalPages, Place};
 use super::Env;
 use super::options::{self, Common};
@@ -25,24 +26,24 @@ use crate::model::Claim;
 const POLL: Duration = Duration::from_secs(1);
 const READS_AT_ONCE: usize = 32;
 
-/// Lists the requests whose volume may exist without a PV, or drops one
+/// Lists the requests whose volume may exist without a PV, or drops or retries one
 #[derive(Parser)]
 #[command(
     name = "csi-provisioner intents",
-    override_usage = "csi-provisioner intents [OPTIONS]\n       csi-provisioner intents forget VOLUME --yes [OPTIONS]"
+    override_usage = "csi-provisioner intents [OPTIONS]\n       csi-provisioner intents forget VOLUME --yes [OPTIONS]\n       csi-provisioner intents retry VOLUME [OPTIONS]"
 )]
 struct Options {
-    #[arg(value_parser = ["forget"], requires = "volume", hide = true)]
+    #[arg(value_parser = ["forget", "retry"], requires = "volume", hide = true)]
     action: Option<String>,
-    /// The volume whose intent `forget` drops
+    /// The volume whose intent `forget` drops, or `retry` has sent again
     volume: Option<String>,
     /// Confirm `forget`
     #[arg(long, requires = "volume")]
     yes: bool,
-    /// Only this driver's; needs no right to list Leases
+    /// Only this driver's; needs no permission to list Leases
     #[arg(long, value_name = "NAME")]
     driver: Option<String>,
-    /// Wait until no intent is left
+    /// Wait until no intent is left; unconfirmed volumes do not count
     #[arg(long, conflicts_with = "volume")]
     wait_empty: bool,
     #[command(flatten)]
@@ -66,11 +67,14 @@ async fn report(options: &Options, env: Env<'_>) -> Result<Report, Box<Report>> 
     };
     let mut journal = JournalPages::read(&reader, &place).await?;
     if let Some(volume) = &options.volume {
-        return Ok(forget::forget(&reader, &place, &journal, volume, options.yes).await);
+        return Ok(match options.action.as_deref() {
+            Some("retry") => edit::retry(&reader, &place, &journal, volume).await,
+            _ => edit::forget(&reader, &place, &journal, volume, options.yes).await,
+        });
     }
     let mut told = 0;
-    while options.wait_empty && journal.records().next().is_some() && listing::doubts(&journal).is_empty() {
-        let left = journal.records().count();
+    while options.wait_empty && journal.intents().next().is_some() && listing::doubts(&journal).is_empty() {
+        let left = journal.intents().count();
         if std::mem::replace(&mut told, left) != left {
             _ = writeln!(std::io::stderr(), "Waiting for {} to be settled", count(left, "intent"));
         }
@@ -83,11 +87,15 @@ async fn report(options: &Options, env: Env<'_>) -> Result<Report, Box<Report>> 
 }
 
 /// Whether each claim still exists, by its UID. One that cannot be read is left out.
-async fn live_claims<'a>(reader: &Reader, journal: &'a JournalPages) -> BTreeMap<&'a str, bool> {
-    let reads = stream::iter(journal.records()).map(async |(_, record)| {
-        let uid = record.intent.claim_uid.as_str();
-        let claim = reader.get::<Claim>(&record.intent.claim).await.ok()?;
-        Some((uid, claim.is_some_and(|claim| claim.metadata.uid == uid)))
+async fn live_claims(reader: &Reader, journal: &JournalPages) -> BTreeMap<String, bool> {
+    let of_intents =
+        journal.intents().map(|(_, record)| (record.intent.claim.clone(), record.intent.claim_uid.clone()));
+    let of_unconfirmed =
+        journal.unconfirmed().into_iter().map(|(_, volume)| (volume.claim, volume.claim_uid));
+    let reads = stream::iter(of_intents.chain(of_unconfirmed)).map(async |(key, uid)| {
+        let claim = reader.get::<Claim>(&key).await.ok()?;
+        let is_live = claim.is_some_and(|claim| claim.metadata.uid == uid);
+        Some((uid, is_live))
     });
     reads.buffer_unordered(READS_AT_ONCE).filter_map(std::future::ready).collect().await
 }

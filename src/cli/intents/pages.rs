@@ -1,4 +1,4 @@
-//! Finds the journal pages of one namespace, and what their sidecars have published about them.
+//! Finds the journal pages and unconfirmed volumes of one namespace, and what their sidecars have published about them.
 
 use std::collections::BTreeSet;
 
@@ -12,6 +12,7 @@ use crate::cluster::lease_names::{LeaseScope, ROLE_LABEL};
 use crate::cluster::status::Status;
 use crate::cluster::{ErrorKind, Scope};
 use crate::journal::page::{MOST_PAGES, Page, Record, Unusable};
+use crate::journal::unconfirmed::{Unconfirmed, UnconfirmedList};
 use crate::model::{Key, Lease};
 
 /// Where to look.
@@ -28,11 +29,12 @@ pub struct JournalPages {
     /// By the Lease's name.
     pub unusable: Vec<(String, Unusable)>,
     pub statuses: Vec<Status>,
+    /// By the Lease's name.
+    pub lists: Vec<(String, Result<UnconfirmedList, Unusable>)>,
 }
 
 pub struct StoredPage {
     pub key: Key,
-    pub uid: Option<String>,
     pub page: Page,
 }
 
@@ -66,7 +68,7 @@ impl JournalPages {
         leases.map(|leases| Self::sort(leases, place)).map_err(|error| {
             let finding =
                 Finding::unread("journal", &format!("the Leases of namespace {}", place.namespace), &error);
-            let advice = "name the driver with --driver, which needs only the right to get Leases.";
+            let advice = "name the driver with --driver, which needs only permission to get Leases.";
             let can_narrow = error.kind == ErrorKind::Forbidden && place.driver.is_none();
             Box::new(if can_narrow { finding.fix(Who::Administrator, advice, None) } else { finding }.into())
         })
@@ -78,17 +80,27 @@ impl JournalPages {
         let statuses =
             Vec::from_iter(leases.iter().filter_map(Status::read).filter(|each| is_chosen(&each.owner)));
         let owners = place.owners().into_iter().chain(statuses.iter().map(|each| each.owner.clone()));
-        let expected: BTreeSet<String> = owners.flat_map(page_names).collect();
+        let owners = Vec::from_iter(owners);
+        let lists: BTreeSet<String> = owners.iter().map(LeaseScope::unconfirmed).collect();
+        let expected: BTreeSet<String> = owners.into_iter().flat_map(page_names).collect();
         let mut journal = Self { statuses, ..Self::default() };
         for lease in leases {
             let name = lease.metadata.name.clone().unwrap_or_default();
             let role = lease.metadata.labels.as_ref().and_then(|labels| labels.get(ROLE_LABEL));
+            if lists.contains(&name) || role.is_some_and(|role| role == "unconfirmed") {
+                let list = UnconfirmedList::read(&lease);
+                let is_wanted = match &list {
+                    Ok(list) => list.scope.unconfirmed() == name && is_chosen(&list.scope),
+                    Err(_) => lists.contains(&name) || place.driver.is_none(),
+                };
+                journal.lists.extend(is_wanted.then_some((name, list)));
+                continue;
+            }
             let is_ours = expected.contains(&name)
                 || place.driver.is_none() && role.is_some_and(|role| role == "journal");
             match Page::read(&lease) {
                 Ok(page) if page_names(page.header.owner.clone()).any(|each| each == name) => {
-                    let stored =
-                        StoredPage { key: Key::new(&place.namespace, name), uid: lease.metadata.uid, page };
+                    let stored = StoredPage { key: Key::new(&place.namespace, name), page };
                     journal.pages.extend(is_chosen(&stored.page.header.owner).then_some(stored));
                 }
                 read if is_ours => journal.unusable.push((name, read.err().unwrap_or(Unusable::Foreign))),
@@ -100,6 +112,25 @@ impl JournalPages {
 
     pub fn records(&self) -> impl Iterator<Item = (&StoredPage, &Record)> {
         self.pages.iter().flat_map(|stored| stored.page.records.iter().map(move |record| (stored, record)))
+    }
+
+    /// The records that a rollback could lose. An unconfirmed volume would be asked for again by nobody.
+    pub fn intents(&self) -> impl Iterator<Item = (&StoredPage, &Record)> {
+        self.records().filter(|(_, record)| record.status.unconfirmed.is_none())
+    }
+
+    /// Each once, though for a moment it is both on its page and in the list.
+    pub fn unconfirmed(&self) -> Vec<(&LeaseScope, Unconfirmed)> {
+        let lists = self.lists.iter().flat_map(|(_, list)| list);
+        let listed = lists.flat_map(|list| list.volumes.iter().map(|volume| (&list.scope, volume.clone())));
+        let on_pages = self
+            .records()
+            .filter_map(|(stored, record)| Some((&stored.page.header.owner, Unconfirmed::of(record)?)));
+        let mut seen = BTreeSet::new();
+        listed
+            .chain(on_pages)
+            .filter(|(_, volume)| seen.insert((volume.id, volume.claim_uid.clone())))
+            .collect()
     }
 }
 

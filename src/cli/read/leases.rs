@@ -8,6 +8,7 @@ use crate::cluster::lease_names::LeaseScope;
 use crate::cluster::status::Status;
 use crate::cluster::{ApiResult, ErrorKind};
 use crate::journal::page::{MOST_PAGES, Page, Record};
+use crate::journal::unconfirmed::{Unconfirmed, UnconfirmedList};
 use crate::model::{Key, Lease};
 
 /// All but the nodes' heartbeats, and when they were read. The sidecar's own account sees one namespace only.
@@ -26,7 +27,7 @@ pub async fn everywhere(reader: &Reader) -> ApiResult<(Vec<Lease>, Timestamp)> {
     Ok((leases?, now))
 }
 
-/// One owner's pages and status, for a reader who may get Leases and not list them.
+/// One owner's pages, unconfirmed volumes and status, for a reader who may get Leases and not list them.
 pub async fn by_name(reader: &Reader, namespace: &str, owner: &LeaseScope) -> ApiResult<Vec<Lease>> {
     let get = async |name: String| reader.get::<Lease>(&Key::new(namespace, name)).await;
     let mut leases = Vec::from_iter(get(owner.page(0)).await?);
@@ -41,6 +42,11 @@ pub async fn by_name(reader: &Reader, namespace: &str, owner: &LeaseScope) -> Ap
         }
     }
     leases.extend(get(owner.status()).await?);
+    match get(owner.unconfirmed()).await {
+        // A role that grants Leases by name may be older than this one.
+        Err(error) if error.kind == ErrorKind::Forbidden => {}
+        found => leases.extend(found?),
+    }
     Ok(leases)
 }
 
@@ -51,4 +57,16 @@ pub fn page_count(first: &Lease) -> Option<usize> {
 
 pub fn intents_in(leases: &[Lease]) -> Vec<Record> {
     leases.iter().filter_map(|lease| Page::read(lease).ok()).flat_map(|page| page.records).collect()
+}
+
+/// Those that are still on a page, too.
+pub fn unconfirmed_in(leases: &[Lease]) -> Vec<Unconfirmed> {
+    let lists = leases.iter().filter_map(|lease| UnconfirmedList::read(lease).ok());
+    let mut all = Vec::from_iter(lists.flat_map(|list| list.volumes));
+    for volume in intents_in(leases).iter().filter_map(Unconfirmed::of) {
+        if !all.iter().any(|each| each.id == volume.id && each.claim_uid == volume.claim_uid) {
+            all.push(volume);
+        }
+    }
+    all
 }

@@ -6,15 +6,16 @@ use super::Reader;
 use super::objects::Pod;
 use crate::cli::report::kubectl;
 use crate::cli::report::words::{age, quoted};
-use crate::cli::report::{Finding, Who};
+use crate::cli::report::{self, Finding, Who};
 use crate::cluster::ApiResult;
 use crate::cluster::election::holder;
 use crate::cluster::lease_names::LeaseScope;
-use crate::cluster::status::Status;
-use crate::model::{Key, Lease};
+use crate::cluster::status::{Status, StatusCondition};
+use crate::model::config::Config;
+use crate::model::{Capabilities, Key, Lease, Reason};
 
 /// One driver's sidecar, as far as Leases show it. The Go sidecar has an election Lease at most.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct SidecarLeases {
     pub owner: LeaseScope,
     pub namespace: String,
@@ -24,6 +25,14 @@ pub struct SidecarLeases {
     pub status: Option<Status>,
     /// The pod named like the last holder, once it has been looked for.
     pub pod: Option<ApiResult<Option<Pod>>>,
+}
+
+/// What the sidecar's decisions take besides the cluster's objects.
+pub struct Settings {
+    pub config: Config,
+    pub capabilities: Capabilities,
+    /// In node deployment.
+    pub node: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -79,12 +88,23 @@ impl SidecarLeases {
     }
 
     /// The status, unless another sidecar has led since it was published.
-    fn current_status(&self) -> Option<&Status> {
+    pub fn current_status(&self) -> Option<&Status> {
         let leader = self.election.as_ref().map(holder).filter(|name| !name.is_empty());
         self.status.as_ref().filter(|status| match &status.election {
             Some((_, author)) => leader.is_none_or(|leader| leader == author),
             None => self.term() != Some(Term::Running),
         })
+    }
+
+    /// `None` unless the sidecar that works now has published them.
+    pub fn settings(&self) -> Option<Settings> {
+        let Status { flags, capabilities, owner, .. } = self.current_status()?;
+        let (config, capabilities) = (flags.as_ref()?.to_config(), capabilities.clone()?);
+        Some(Settings { config, capabilities, node: owner.node.clone() })
+    }
+
+    pub fn has_leader(&self) -> bool {
+        self.term() == Some(Term::Running)
     }
 
     fn term(&self) -> Option<Term> {
@@ -182,16 +202,15 @@ impl SidecarLeases {
             )];
         };
         let Status { host, version, journal, .. } = status;
-        let fault = |fault: &String| {
-            let message = format!("the sidecar on {host} reports: {fault}");
-            let (reason, advice, command) = match fault.split(':').next() {
-                Some("driver") => (
-                    "DriverUnavailable",
+        let fault = |StatusCondition { reason, message, .. }: &StatusCondition| {
+            let (code, advice, command) = match reason {
+                Reason::DriverDown => (
+                    reason.code(),
                     "find out why the driver's container is not serving its socket.",
                     self.pods_command(),
                 ),
-                Some("rights") => (
-                    "RightsMissing",
+                Reason::Permissions => (
+                    reason.code(),
                     "`csi-provisioner doctor`, in the sidecar's pod or with --from, prints the rules to apply.",
                     self.doctor_command(),
                 ),
@@ -201,14 +220,16 @@ impl SidecarLeases {
                     self.doctor_command(),
                 ),
             };
-            Finding::fail("sidecar", reason, message).fix(Who::Administrator, advice, command)
+            let message = format!("the sidecar on {host} reports: {message}");
+            Finding::fail("sidecar", code, message).fix(Who::Administrator, advice, command)
         };
-        let mut findings: Vec<Finding> = status.faults.iter().map(fault).collect();
+        let (notes, faults): (Vec<_>, Vec<_>) = status.conditions.iter().partition(|each| each.ready);
+        let mut findings: Vec<Finding> = faults.into_iter().map(fault).collect();
         if findings.is_empty() {
             let message = format!("{version} on {host}, with --journal={journal}, last reported no fault");
             findings.push(Finding::ok("sidecar", "NoFaultReported", message));
         }
-        findings.extend(status.notes.iter().map(|note| Finding::warn("sidecar", "SidecarDegraded", note)));
+        findings.extend(notes.iter().map(|note| Finding::warn("sidecar", "SidecarDegraded", &note.message)));
         findings
     }
 
@@ -221,8 +242,10 @@ impl SidecarLeases {
             };
             Finding::skip("lease", "NoLease", why)
         });
-        match leader.reason {
-            "LeaseReleased" => [self.health(), vec![leader]].concat(),
+        match self.term() {
+            Some(Term::Released) if leader.status == report::Status::Fail => {
+                [self.health(), vec![leader]].concat()
+            }
             _ => [vec![leader], self.health()].concat(),
         }
     }
@@ -256,10 +279,11 @@ mod tests {
         let at = |second| Timestamp::from_second(second).unwrap();
         let spec = json!({"holderIdentity": holder, "leaseDurationSeconds": 15, "renewTime": at(renewed).to_string()});
         let election = author.map(|author| (String::new(), author.to_owned()));
+        let down = StatusCondition { reason: Reason::DriverDown, ready: false, message: String::new() };
         let sidecar = SidecarLeases {
             read_at: at(100),
             election: serde_json::from_value(json!({"metadata": {}, "spec": spec})).unwrap(),
-            status: Some(Status { election, faults: vec!["driver: gone".into()], ..Status::default() }),
+            status: Some(Status { election, conditions: vec![down], ..Status::default() }),
             ..SidecarLeases::default()
         };
         sidecar.findings().iter().map(|finding| finding.reason).collect()

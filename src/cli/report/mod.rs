@@ -8,6 +8,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::cluster::{ApiError, ErrorKind};
+use crate::model::HasReason;
 
 /// The values are the exit codes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -89,6 +90,11 @@ impl Finding {
 
     pub fn fail(check: &'static str, reason: &'static str, message: impl Into<String>) -> Self {
         Self::new(Status::Fail, check, reason, message)
+    }
+
+    /// What one of the sidecar's own decisions has against an object.
+    pub fn refused(check: &'static str, error: &impl HasReason) -> Self {
+        Self::fail(check, error.reason().code(), error.to_string())
     }
 
     pub fn skip(check: &'static str, reason: &'static str, why: impl Into<String>) -> Self {

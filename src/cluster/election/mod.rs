@@ -16,6 +16,7 @@ use super::backend::Scope;
 use super::error::{ApiResult, ErrorKind};
 use super::permissions::Permissions;
 use super::watcher::{Update, Watcher};
+use crate::model::Reason;
 use crate::model::config::Election;
 use crate::model::{Key, Kind, Lease, LeaseSpec, Reference};
 use crate::runtime::health::{Condition, Health};
@@ -97,13 +98,13 @@ impl Elector<'_> {
                     if failures == 3 {
                         warn!(lease = %self.key, %error, "Cannot use the election Lease; trying again until it works");
                         let cause = format!("cannot use the Lease {}: {error}", self.key);
-                        self.health.set("election", Some(Condition::NotReady(cause)));
+                        self.health.set(Reason::Election, Some(Condition::NotReady(cause)));
                     }
                     sleep(SOON).await;
                 }
                 Ok(outcome) => {
                     failures = 0;
-                    self.health.set("election", None);
+                    self.health.set(Reason::Election, None);
                     let period = self.settings.retry_period;
                     let poll = if feed.is_current() { period * 2 } else { period.min(SOON) };
                     match outcome {

@@ -34,12 +34,13 @@ use crate::cluster::Client;
 use crate::cluster::watcher::Watcher;
 use crate::controller::context::Context;
 use crate::model::Kind;
+use crate::model::Reason;
 use crate::model::config::{Capacity, RetryDelays};
 use crate::runtime::health::Condition;
 use crate::runtime::{Queue, Requeue, Signal, backoff, run_all};
 
 /// The name of this feature's note in `Health`.
-pub const HEALTH_PART: &str = "capacity";
+pub const HEALTH_PART: Reason = Reason::Capacity;
 
 /// Lasts for one spell of work.
 pub struct Publisher {

@@ -6,12 +6,13 @@ use super::{Context, Trigger};
 use crate::cluster::Scope;
 use crate::cluster::needs::watches_nodes;
 use crate::cluster::watcher::{Update, Watcher};
+use crate::model::Reason;
 use crate::model::{Kind, Record};
 use crate::runtime::health::Condition;
 use crate::runtime::run_all;
 
 /// The name of the feeds' fault in `Health`.
-pub const HEALTH_PART: &str = "watches";
+pub const HEALTH_PART: Reason = Reason::Api;
 
 impl Context {
     /// Keeps the view current and answers scans. It writes nothing, and never returns.

@@ -75,12 +75,15 @@ pub enum VolumeIdError {
 
 impl HasReason for TranslateError {
     fn reason(&self) -> Reason {
-        Reason::Invalid
+        match self {
+            Self::Class { .. } => Reason::InvalidClass,
+            Self::Volume { .. } => Reason::InvalidPv,
+        }
     }
 }
 
 impl HasReason for VolumeIdError {
     fn reason(&self) -> Reason {
-        Reason::Invalid
+        Reason::InvalidPv
     }
 }

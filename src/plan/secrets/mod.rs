@@ -56,7 +56,7 @@ pub enum SecretError {
 
 impl HasReason for SecretError {
     fn reason(&self) -> Reason {
-        Reason::Invalid
+        Reason::InvalidClass
     }
 }
 

@@ -6,10 +6,10 @@ mod snapshot;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::clone::{CloneError, clone_handle, source_volume_name};
+pub use self::clone::{clone_handle, source_volume_name};
 use self::reference::{CLAIM_KIND, Named, SNAPSHOT_KIND};
 pub use self::reference::{check_grants, foreign_namespace, may_outlast};
-pub use self::snapshot::{RestoreError, content_name, snapshot_handle};
+pub use self::snapshot::{content_name, snapshot_handle};
 use crate::model::{Capabilities, Claim, HasReason, Key, Kind, Reason, names};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -91,7 +91,7 @@ pub enum SourceError {
 
 impl HasReason for SourceError {
     fn reason(&self) -> Reason {
-        Reason::Invalid
+        Reason::InvalidSource
     }
 }
 

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use super::{fails, record};
 use crate::model::Capabilities;
 use crate::model::names::{BETA_STORAGE_CLASS, CLONE_FINALIZER, SNAPSHOT_FINALIZER, SNAPSHOT_GROUP};
-use crate::model::{Claim, Key};
+use crate::model::{Claim, HasReason, Key};
 use crate::plan::source::*;
 
 const CLAIM: &str = "PersistentVolumeClaim";
@@ -45,16 +45,20 @@ fn part<T: DeserializeOwned>(edits: &Value, name: &str) -> T {
     record(world(edits)[name].take())
 }
 
-fn restore(edits: Value, prevent_mode_conversion: bool) -> Result<String, RestoreError> {
+fn restore(edits: Value, prevent_mode_conversion: bool) -> Result<String, impl HasReason + PartialEq> {
     let (claim, snapshot) = (part(&edits, "claim"), part(&edits, "snapshot"));
-    assert_eq!(content_name(&claim, &snapshot)?, "content");
-    snapshot_handle(&claim, &snapshot, &part(&edits, "content"), "ours", prevent_mode_conversion)
+    content_name(&claim, &snapshot).and_then(|name| {
+        assert_eq!(name, "content");
+        snapshot_handle(&claim, &snapshot, &part(&edits, "content"), "ours", prevent_mode_conversion)
+    })
 }
 
-fn clone(edits: Value) -> Result<String, CloneError> {
+fn clone(edits: Value) -> Result<String, impl HasReason + PartialEq> {
     let (claim, source) = (part(&edits, "claim"), part(&edits, "source"));
-    assert_eq!(source_volume_name(&claim, &source)?, "pv");
-    clone_handle(&claim, &source, part::<Option<_>>(&edits, "volume").as_ref(), "ours")
+    source_volume_name(&claim, &source).and_then(|name| {
+        assert_eq!(name, "pv");
+        clone_handle(&claim, &source, part::<Option<_>>(&edits, "volume").as_ref(), "ours")
+    })
 }
 
 #[test]

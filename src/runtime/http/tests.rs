@@ -4,6 +4,7 @@ use std::io::Read;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::*;
+use crate::model::Reason;
 use crate::runtime::health::Condition;
 
 struct Reply {
@@ -70,9 +71,9 @@ async fn readiness_names_each_concern_while_liveness_stays_ok() {
     serving(loopback(), async |client| {
         let answer = async |path| client.get(path).map(|reply| (reply.status, reply.text().to_owned())).await;
         assert_eq!(answer("/readyz").await, (200, "ok".into()));
-        client.health.set("journal", Some(Condition::Degraded("in memory".into())));
+        client.health.set(Reason::Journal, Some(Condition::Degraded("in memory".into())));
         assert_eq!(answer("/readyz?verbose").await, (200, "ok\njournal: in memory".into()));
-        client.health.set("rights", Some(Condition::NotReady("no\nleases".into())));
+        client.health.set(Reason::Permissions, Some(Condition::NotReady("no\nleases".into())));
         assert_eq!(
             answer("/readyz").await,
             (503, "not ready\nrights: no\\nleases\njournal: in memory".into())

@@ -1,7 +1,7 @@
 //! `doctor` on a sound set-up, and from a laptop.
 
-use testkit::kind::{LEASE, NODE, PV};
-use testkit::{Call, Json, Kind, json, wait};
+use testkit::kind::{ATTACHMENT, LEASE, NODE, PV};
+use testkit::{Call, Capability, Json, Kind, Value, json, wait};
 
 use super::{ELECT, assert_says, evidence, examined, paste_fix, verdict};
 use crate::capacity::with_capacity;
@@ -113,4 +113,42 @@ fn in_the_container_the_running_sidecars_flags_are_taken() {
     assert_says(evidence(&report, "FlagsValid"), &["the running sidecar's flags"]);
     evidence(&report, "DriverReady");
     evidence(&report, "LeaseHeld");
+}
+
+#[test]
+fn from_afar_the_published_capabilities_decide_which_permissions_are_needed() {
+    let world = world();
+    world.driver.enable(Capability::PublishUnpublishVolume);
+    world.revoke(ATTACHMENT, "watch");
+    sidecar_deployment(&world, "controller", &[]);
+    let args = ["doctor", "--from=deploy/controller", "-n", &world.name, "--driver", &world.driver.name()];
+    let from_afar = |reason| verdict(reason, |args| world.run_as_admin(args), &args);
+    evidence(&from_afar("NoFault"), "CapabilitiesUnknown");
+
+    world.start(&[]);
+    let report = from_afar("RightsMissing");
+    assert_says(&report, &["the sidecar may not watch volumeattachments"]);
+    assert!(!report.to_string().contains("CapabilitiesUnknown"), "{report:#}");
+}
+
+#[test]
+fn only_a_corrupt_first_page_makes_the_journal_unusable() {
+    let world = world();
+    let sidecar = world.start(&[]);
+    let first = wait("a page", || world.journal_pages().pop());
+    sidecar.kill();
+    let set_header = |page: &str, header: &str| {
+        world.patch(LEASE, page, json!({"metadata": {"annotations": {"csi-provisioner/header": header}}}));
+    };
+    let mut header: Value = first.annotation("csi-provisioner/header").unwrap().parse().unwrap();
+    header["pages"] = json!(2);
+    set_header(first.name(), &header.to_string());
+    let second = first.name().replace("-journal-0", "-journal-1");
+    world.create(LEASE, &second, json!({"metadata": {"annotations": first["metadata"]["annotations"]}}));
+    set_header(&second, "?");
+
+    let required = ["--journal=required"];
+    assert_says(evidence(&examined(&world, &required, "NoFault"), "PageUnusable"), &[&second]);
+    set_header(first.name(), "?");
+    examined(&world, &required, "JournalUnusable");
 }

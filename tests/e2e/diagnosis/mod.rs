@@ -2,6 +2,7 @@
 
 mod claims;
 mod doctor;
+mod flags;
 mod incidents;
 mod usage;
 mod volumes;

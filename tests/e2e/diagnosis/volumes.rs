@@ -1,6 +1,6 @@
 //! PVs that do not go.
 
-use testkit::kind::{ATTACHMENT, CLAIM, PV};
+use testkit::kind::{ATTACHMENT, CLAIM, NODE, PV};
 use testkit::{Call, Capability, Code, Fault, Json, Value, World, json, wait};
 
 use super::{assert_says, evidence, paste_fix, verdict};
@@ -62,4 +62,51 @@ fn a_pv_that_no_claim_will_release_goes_with_the_printed_fix() {
     paste_fix(&world, &report);
     world.gone(PV, &world.name);
     assert!(world.driver.deletes().is_empty());
+}
+
+#[test]
+fn a_failed_pv_is_not_said_to_be_on_its_way_out() {
+    let world = world();
+    world.class().create();
+    world.start(&[]);
+    // Kubernetes finds no provisioner to delete it, and fails it.
+    let claim = json!({"namespace": world.name, "name": "gone", "uid": "1"});
+    world
+        .pv(&world.name, "disk-7")
+        .spec(json!({"persistentVolumeReclaimPolicy": "Delete", "claimRef": claim}))
+        .with(json!({"metadata": {"annotations": null}}))
+        .create();
+    let status = format!("{}/status", PV.path_of("", &world.name));
+    world.api().must("PATCH", &status, Some(&json!({"status": {"phase": "Failed"}})));
+    assert_says(&explained(&world, &world.name, "NeverReleased"), &["is Failed", "disk-7"]);
+}
+
+#[test]
+fn a_pv_is_traced_to_its_nodes_sidecar_and_goes_with_the_printed_fix_once_that_node_is_gone() {
+    let world = world();
+    world.class().late_binding().create();
+    let start = |node: &str, zone: &str| {
+        world.driver.configure(|settings| {
+            settings.node_topology = [(world.zone_key.clone(), zone.to_owned())].into()
+        });
+        world.sidecar().arg("--node-deployment").env("NODE_NAME", node).start()
+    };
+    let [one, two] = [("1", "a"), ("2", "b")].map(|(suffix, zone)| world.node(suffix, zone));
+    let sidecar = start(&one, "a");
+    world.claim("data").on_node(&one).create();
+    let pv = world.bound("data").name().to_owned();
+    world.driver.inject(Call::Delete, Fault::Fail(Code::FailedPrecondition));
+    world.remove(CLAIM, "data");
+    wait("that node's status", || {
+        explained(&world, &pv, "DeletionFailed").to_string().contains("NoFaultReported")
+    });
+    sidecar.kill();
+    start(&two, "b");
+
+    world.remove(NODE, &one);
+    let report = explained(&world, &pv, "NodeNotFound");
+    assert_says(&report, &[&one, &world.driver.disks()[0].id]);
+    paste_fix(&world, &report);
+    world.gone(PV, &pv);
+    assert_eq!(world.driver.disk_count(), 1);
 }
