@@ -17,7 +17,7 @@ use crate::model::{Capabilities, Key, Lease, Reason};
 use crate::runtime::health::{Condition, Health};
 
 const ANNOTATION: &str = "csi-provisioner/status";
-/// Lets start-up settle, and keeps a flapping cause from becoming a stream of writes.
+/// Keeps a flapping cause from becoming a stream of writes.
 const SETTLE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -164,11 +164,11 @@ impl Status {
         (self.faults, self.notes) = (health.faults(), health.notes());
     }
 
-    /// Writes on change only, and never returns.
+    /// Writes at once, so that the flags are out before the first warning that `explain` may be asked about, and
+    /// then on change only. Never returns.
     pub async fn publish(mut self, api: &Api, namespace: &str, health: &Health) {
         let key = Key::new(namespace, self.owner.status());
         loop {
-            sleep(SETTLE).await;
             let changed = health.changed();
             self.set_health(health);
             match self.write(api, &key).await {
@@ -182,6 +182,7 @@ impl Status {
                     }
                 }
             }
+            sleep(SETTLE).await;
         }
     }
 
