@@ -1,9 +1,12 @@
 //! The `intents` subcommand.
 
-use testkit::kind::{CLAIM, LEASE, SECRET};
-use testkit::{Json, Value, World, holds_for, json, seconds, wait};
+use testkit::kind::{CLAIM, CLASS, LEASE, SECRET};
+use testkit::{Call, Code, Fault, Json, Value, World, holds_for, json, seconds, wait};
 
-use crate::staging::{abandoned_disk, await_metric, class_with_secret, in_mid_call};
+use crate::staging::{
+    FAST_RETRIES, abandoned_disk, await_metric, await_no_intent, await_unconfirmed, class_with_secret,
+    crash_in_call, in_mid_call,
+};
 use crate::world;
 
 /// The exit code and the reason, and the whole report.
@@ -32,7 +35,7 @@ fn header(page: &Value) -> Value {
 }
 
 #[test]
-fn an_intent_is_listed_with_its_claim_and_zone_even_without_the_right_to_list() {
+fn an_intent_is_listed_with_its_claim_and_zone_even_without_permission_to_list() {
     let world = world();
     world.node("1", "a");
     world.class().create();
@@ -86,7 +89,7 @@ fn wait_empty_returns_once_the_last_intent_is_settled() {
 }
 
 #[test]
-fn forget_needs_confirming_and_vouches_for_nothing() {
+fn forget_needs_confirming_and_changes_nothing_else() {
     let world = world();
     world.class().create();
     let volume = abandoned_disk(&world);
@@ -126,4 +129,79 @@ fn a_live_leader_lets_go_of_a_forgotten_intent_and_serves_the_claim_afresh() {
     await_metric(&sidecar, "csi_provisioner_intents", &[], 0.0);
     world.secret("login", &[("password", "p")]);
     assert_eq!(world.bound("data").name(), volume);
+}
+
+#[test]
+fn a_request_that_may_crash_the_driver_is_sent_again_on_command() {
+    let world = world();
+    world.class().create();
+    // Only the first delay is short: a live claim is tried again after the longest.
+    let (_, volume) = in_mid_call(&world, &["--retry-interval-start=100ms"]);
+    assert_eq!(intents(&world, &["retry", &volume]).0, (1, "NotParked".to_owned()));
+    assert_eq!(intents(&world, &["retry", "pvc-other"]).0, (1, "NoSuchIntent".to_owned()));
+    (1..=3).for_each(|count| crash_in_call(&world, count));
+
+    let report = await_verdict(&world, &[], 1, "IntentParked");
+    assert!(report["message"].text().contains("may be crashing the driver"), "{report}");
+    let explained = world.run_as_admin(&["explain", "data", "-n", &world.name, "-o", "json"]).json();
+    let is_parked = |each: &Value| each["reason"] == "IntentParked" && each["status"] == "fail";
+    assert!(explained["evidence"].items().iter().any(is_parked), "{explained:#}");
+
+    world.driver.heal();
+    assert!(report["fix"]["command"].text().contains(&format!("retry {volume}")), "{report}");
+    run_fix(&world, &report);
+    assert_eq!(world.bound("data").name(), volume);
+}
+
+#[test]
+fn a_refused_request_stays_listed_and_its_unconfirmed_volume_holds_nothing_up_until_forgotten() {
+    let world = world();
+    world.class().create();
+    let (sidecar, volume) = in_mid_call(&world, &[]);
+    sidecar.kill();
+    world.driver.inject(Call::Create, Fault::Fail(Code::InvalidArgument));
+    world.start(&[]);
+    let states =
+        |report: &Value| Vec::from_iter(report["items"].items().iter().map(|item| item["state"].clone()));
+    wait("the refusal", || states(&intents(&world, &[]).1) == ["refused"]);
+    assert!(explain_text(&world).contains("IntentRefused"));
+
+    world.remove(CLAIM, "data");
+    await_unconfirmed(&world, &volume);
+    let report = await_verdict(&world, &["--wait-empty"], 0, "NoIntents");
+    assert_eq!(states(&report), ["unconfirmed"]);
+    let item = &report["items"][0];
+    assert_eq!([&item["volume"], &item["claimState"]].map(Json::text), [&*volume, "gone"]);
+    assert!(item["unconfirmedBecause"].is_string(), "{item}");
+
+    world.revoke(LEASE, "list");
+    let driver = format!("--driver={}", world.driver.name());
+    await_no_intent(&world);
+    assert_eq!(intents(&world, &["retry", &volume, &driver]).0, (1, "NotParked".to_owned()));
+    run_fix(&world, &await_verdict(&world, &[&driver], 0, "NoIntents"));
+    assert_eq!(intents(&world, &[&driver]).1["items"], json!([]));
+}
+
+#[test]
+fn a_superseded_request_is_told_from_the_one_that_took_its_place() {
+    let world = world();
+    world.class().parameter("type", "ssd").create();
+    world.driver.inject(Call::Create, Fault::Fail(Code::Unavailable));
+    world.start(FAST_RETRIES);
+    world.claim("data").create();
+    world.warned("data", "Unavailable");
+    world.remove(CLASS, &world.name);
+    world.class().parameter("type", "hdd").create();
+
+    wait("both requests", || {
+        let report = intents(&world, &[]).1;
+        let states = Vec::from_iter(report["items"].items().iter().map(|item| item["state"].text()));
+        states.contains(&"superseded") && states.contains(&"open")
+    });
+    let text = explain_text(&world);
+    assert!(text.contains("IntentSuperseded") && text.contains("IntentOpen"), "{text}");
+}
+
+fn explain_text(world: &World) -> String {
+    world.run_as_admin(&["explain", "data", "-n", &world.name, "-o", "json"]).stdout
 }

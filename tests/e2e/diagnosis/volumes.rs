@@ -4,7 +4,7 @@ use testkit::kind::{ATTACHMENT, CLAIM, NODE, PV};
 use testkit::{Call, Capability, Code, Fault, Json, Value, World, json, wait};
 
 use super::{assert_says, evidence, paste_fix, verdict};
-use crate::staging::{FAST_RETRIES, VOLUME_FINALIZER, bound_volume};
+use crate::staging::{FAST_RETRIES, VOLUME_FINALIZER, abandoned_disk, bound_volume, handle, stays_kept};
 use crate::world;
 
 #[track_caller]
@@ -109,4 +109,33 @@ fn a_pv_is_traced_to_its_nodes_sidecar_and_goes_with_the_printed_fix_once_that_n
     paste_fix(&world, &report);
     world.gone(PV, &pv);
     assert_eq!(world.driver.disk_count(), 1);
+}
+
+#[test]
+fn a_kept_pv_says_why_and_goes_with_the_printed_fix() {
+    let world = world();
+    world.class().create();
+    abandoned_disk(&world);
+    world.start(&["--recovered-volumes=retain"]);
+    let pv = stays_kept(&world);
+
+    let report = explained(&world, pv.name(), "VolumeKept");
+    assert_says(&report, &[pv.annotation("csi-provisioner/retained-because").unwrap(), handle(&pv)]);
+    assert_eq!(report["verdict"], "fine");
+    paste_fix(&world, &report);
+    world.nothing_left();
+}
+
+#[test]
+fn a_released_pv_whose_claim_exists_is_not_said_to_be_on_its_way_out() {
+    let world = world();
+    world.class().create();
+    // Too large for the PV, so Kubernetes leaves both as they are.
+    let claim = world.claim("data").size("9Pi").create();
+    let annotations = json!({"pv.kubernetes.io/provisioned-by": world.driver.name()});
+    let pv = world.pv(&world.name, "disk-7").with(json!({"metadata": {"annotations": annotations}}));
+    pv.for_claim(&claim).spec(json!({"persistentVolumeReclaimPolicy": "Delete"})).create();
+    let status = format!("{}/status", PV.path_of("", &world.name));
+    world.api().must("PATCH", &status, Some(&json!({"status": {"phase": "Released"}})));
+    assert_says(&explained(&world, &world.name, "ReleaseOutOfDate"), &[&format!("{}/data", world.name)]);
 }
