@@ -12,7 +12,7 @@ use crate::cli::report::words::some_of;
 const MOST_SUSPECTS: usize = 3;
 
 pub async fn check(reader: &Reader, account: &Account) -> Vec<Finding> {
-    let what = "ClusterRoleBindings; doctor --from can, with your own rights";
+    let what = "ClusterRoleBindings; doctor --from can, with your own permissions";
     match tokio::try_join!(reader.objects("", ""), reader.objects("", "")) {
         Ok((roles, bindings)) => judge(&roles, &bindings, account),
         Err(error) => vec![Finding::unread("binding", what, &error)],
@@ -48,7 +48,7 @@ fn suspicion(binding: &ClusterRoleBinding) -> Finding {
         subjects(binding).map(|subject| format!("{} {}{}", subject.kind, place(subject), subject.name)),
     );
     let message = format!(
-        "the ClusterRoleBinding {} grants a provisioner's rights and now names {}; another install may have overwritten it",
+        "the ClusterRoleBinding {} grants a provisioner's permissions and now names {}; another install may have overwritten it",
         binding.metadata.name.as_deref().unwrap_or_default(),
         if named.is_empty() { "nobody" } else { &named },
     );

@@ -79,7 +79,7 @@ pub fn lease(config: &Config, sidecar: &SidecarLeases) -> Vec<Finding> {
     [without_leader].into_iter().chain(sidecar.status.iter().flat_map(|_| sidecar.health())).collect()
 }
 
-pub fn journal(config: &Config, owner: &LeaseScope, leases: &[Lease], lacks_rights: bool) -> Finding {
+pub fn journal(config: &Config, owner: &LeaseScope, leases: &[Lease], lacks_permissions: bool) -> Finding {
     const RISK: &str = "a restart in mid-request can leak a volume";
     let out_of_use = |cause: String| match config.journal {
         JournalMode::Required => {
@@ -90,7 +90,7 @@ pub fn journal(config: &Config, owner: &LeaseScope, leases: &[Lease], lacks_righ
     if config.journal == JournalMode::Off {
         return Finding::warn("journal", "JournalOff", format!("--journal=off, so {RISK}"));
     }
-    if lacks_rights {
+    if lacks_permissions {
         return out_of_use("the sidecar may not write its pages".into());
     }
     let (mut records, mut set_aside) = (Vec::new(), None);

@@ -1,4 +1,4 @@
-//! The RBAC objects that grant some rights and no others.
+//! The RBAC objects that grant some permissions and no others.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -25,7 +25,7 @@ const USAGE: &str = "\
 csi-provisioner doctor [SIDECAR FLAGS]
        csi-provisioner doctor --from=deploy/NAME -n NAMESPACE [SIDECAR FLAGS]";
 
-/// Checks the flags, the driver, the rights, the Lease, the journal, the classes and the nodes. In the sidecar's
+/// Checks the flags, the driver, the permissions, the Lease, the journal, the classes and the nodes. In the sidecar's
 /// container, without sidecar flags, it takes those of the running sidecar.
 #[derive(Parser)]
 #[command(name = "doctor", override_usage = USAGE)]

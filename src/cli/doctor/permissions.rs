@@ -1,4 +1,4 @@
-//! Which rights the sidecar's account lacks, and what each of them costs.
+//! Which permissions the sidecar's account lacks, and what each of them costs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -20,7 +20,7 @@ use crate::model::{Class, Kind, Meta, Reason};
 use crate::plan::secrets;
 use crate::plan::topology::Nodes;
 
-/// The cost of a right that is required or useless, depending on a driver that we could not ask.
+/// The cost of a permission that is required or useless, depending on a driver that we could not ask.
 const PERHAPS_ALL: &str = "all provisioning, if the driver has topology or attaches volumes";
 
 pub fn wanted(
@@ -51,7 +51,7 @@ pub fn wanted(
     wanted
 }
 
-/// The right to read the class's provisioner Secret, unless that differs from claim to claim.
+/// The permission to read the class's provisioner Secret, unless that differs from claim to claim.
 fn fixed_secret(class: &Class) -> Option<Permission> {
     let for_claim = |name: &str| {
         let claim = Meta { name: name.into(), namespace: name.into(), ..Meta::default() };
@@ -65,7 +65,7 @@ fn fixed_secret(class: &Class) -> Option<Permission> {
     })
 }
 
-/// The rights that `wanted` cannot name.
+/// The permissions that `wanted` cannot name.
 pub fn unchecked(
     config: &Config,
     owner: Option<&LeaseScope>,
@@ -123,7 +123,7 @@ pub async fn lacking(
             "Forbidden",
             "you may not create access reviews for the sidecar's account",
         ),
-        _ => Finding::unread("rights", "the sidecar's rights", &error),
+        _ => Finding::unread("rights", "the sidecar's permissions", &error),
     })?;
     Ok(wanted.into_iter().zip(answers).filter(|(_, is_held)| !is_held).map(|(need, _)| need).collect())
 }
@@ -145,7 +145,11 @@ pub fn findings(
     owner: Option<&LeaseScope>,
 ) -> Vec<Finding> {
     if lacks.is_empty() {
-        return vec![Finding::ok("rights", "RightsHeld", "the sidecar has every right that was checked")];
+        return vec![Finding::ok(
+            "rights",
+            "RightsHeld",
+            "the sidecar has every permission that was checked",
+        )];
     }
     let mut by_cost: BTreeMap<(Option<&str>, bool), Vec<&Permission>> = BTreeMap::new();
     for RequiredPermission { right, feature } in lacks {
@@ -156,7 +160,7 @@ pub fn findings(
         account.map(|account| manifest::command(lacks.iter().map(|need| &need.right), account, driver));
     let advice = match command {
         Some(_) => "apply these rules. Their name is new, so they overwrite nothing. No restart is needed.",
-        None => "grant these rights. With --from, doctor prints the manifest.",
+        None => "grant these permissions. With --from, doctor prints the manifest.",
     };
     let finding = |((feature, is_lease), permissions): ((Option<&str>, bool), Vec<&Permission>)| {
         let permissions = format!("the sidecar may not {}", sentence(&permissions));

@@ -27,7 +27,7 @@ use crate::model::config::Config;
 use crate::model::{Class, Key, Lease};
 use crate::sidecar::process::{hostname, socket};
 
-/// The rights depend on the driver's answer, and need the rest of the time.
+/// The permissions depend on the driver's answer, and need the rest of the time.
 const HANDSHAKE: Duration = Duration::from_secs(4);
 
 pub struct Target {
@@ -225,7 +225,7 @@ impl Target {
         evidence
     }
 
-    /// The sidecar needs no right to list Leases, so they may have to be read by name.
+    /// The sidecar needs no permission to list Leases, so they may have to be read by name.
     async fn own_leases(
         &self,
         reader: &Reader,

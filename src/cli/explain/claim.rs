@@ -9,7 +9,7 @@ use crate::cli::report::{Finding, Report, Who};
 use crate::model::{Claim, Meta};
 
 pub fn judge(claim: &Claim, cluster: &ClusterState) -> Report {
-    if let Some(verdict) = settled(claim, cluster) {
+    if let Some(verdict) = not_waiting(claim, cluster) {
         return Report::of(progress::unconfirmed(claim, cluster).collect(), verdict);
     }
     let waited = cluster.now.as_second() - claim.metadata.creation_timestamp.map_or(0, |time| time.seconds);
@@ -57,7 +57,7 @@ pub fn judge(claim: &Claim, cluster: &ClusterState) -> Report {
 }
 
 /// The verdict on a claim that is not waiting for a volume.
-fn settled(claim: &Claim, cluster: &ClusterState) -> Option<Finding> {
+fn not_waiting(claim: &Claim, cluster: &ClusterState) -> Option<Finding> {
     let (Meta { deletion_timestamp, finalizers, .. }, key) = (&claim.metadata, claim.metadata.key());
     let volume = &claim.spec.volume_name;
     if let Some(since) = deletion_timestamp {

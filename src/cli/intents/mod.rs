@@ -1,4 +1,4 @@
-//! `intents`: the requests whose outcome is not settled, as the journal holds them.
+//! `intents`: the requests whose outcome is not final, as the journal holds them.
 
 mod edit;
 mod listing;
@@ -76,7 +76,7 @@ async fn report(options: &Options, env: Env<'_>) -> Result<Report, Box<Report>> 
     while options.wait_empty && journal.intents().next().is_some() && listing::doubts(&journal).is_empty() {
         let left = journal.intents().count();
         if std::mem::replace(&mut told, left) != left {
-            _ = writeln!(std::io::stderr(), "Waiting for {} to be settled", count(left, "intent"));
+            _ = writeln!(std::io::stderr(), "Waiting for {} to be closed", count(left, "intent"));
         }
         tokio::time::sleep(POLL).await;
         reader = reader.renewed();

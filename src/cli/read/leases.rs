@@ -1,4 +1,4 @@
-//! Finds sidecars' Leases, as far as the reader's rights reach.
+//! Finds sidecars' Leases, as far as the reader's permissions reach.
 
 use futures::future::try_join_all;
 use k8s_openapi::jiff::Timestamp;

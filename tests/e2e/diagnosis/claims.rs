@@ -68,7 +68,7 @@ fn a_source_that_is_missing_or_not_ready_is_named() {
 }
 
 #[test]
-fn a_tenant_learns_what_its_rights_reach_and_the_rest_is_skipped() {
+fn a_tenant_learns_what_its_permissions_reach_and_the_rest_is_skipped() {
     let world = world();
     world.create(SERVICE_ACCOUNT, "tenant", json!({}));
     let rules = json!([{"apiGroups": [""], "resources": [CLAIM.plural, POD.plural, EVENT.plural], "verbs": ["get", "list"]}]);

@@ -28,7 +28,7 @@ fn a_sound_set_up_is_fine_and_is_left_alone() {
 }
 
 #[test]
-fn the_rights_to_find_the_capacity_owner_are_named_as_unchecked() {
+fn the_permissions_to_find_the_capacity_owner_are_named_as_unchecked() {
     let world = world();
     let doctor = world.program(binary()).args(&["doctor", "-o", "json", "--capacity-ownerref-level=2"]);
     let report = with_capacity(&world, doctor.arg(world.csi_address())).run().json();

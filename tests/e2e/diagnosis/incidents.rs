@@ -42,7 +42,7 @@ fn an_overwritten_binding_is_named_and_the_printed_manifest_mends_it() {
 }
 
 #[test]
-fn missing_lease_rights_are_named_and_the_printed_role_mends_them() {
+fn missing_lease_permissions_are_named_and_the_printed_role_mends_them() {
     let world = world();
     world.class().create();
     world.revoke_all(LEASE);
