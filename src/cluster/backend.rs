@@ -77,6 +77,15 @@ pub enum Change<T> {
     Undecodable(String),
 }
 
+impl<T> Change<T> {
+    pub fn object(&self) -> Option<&T> {
+        match self {
+            Self::Added(object) | Self::Modified(object) | Self::Deleted(object) => Some(object),
+            Self::Alive | Self::Bookmark(_) | Self::Undecodable(_) => None,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Edit<'a> {
     AddFinalizer(&'a str),

@@ -13,8 +13,8 @@ pub mod status;
 pub mod watcher;
 
 pub use api::Api;
-pub use backend::{Backend, Edit, Permission, Scope};
 #[cfg(test)]
-pub use backend::{Change, Event};
+pub use backend::Event;
+pub use backend::{Backend, Change, Edit, Permission, Scope};
 pub use client::{Client, group_path, resource_path};
 pub use error::{ApiError, ApiResult, ErrorKind};

@@ -28,11 +28,22 @@ pub enum Update<R> {
     Status,
 }
 
+/// The watch's own events, for a record that must have no gap.
+pub enum Progress<'a, R> {
+    /// A watch is asked for every event after this version.
+    Resumes(&'a str),
+    Delivers(&'a Change<R>),
+    /// The watch has failed, or is given up for a new list.
+    Breaks,
+}
+
 pub struct Watcher {
     pub kind: Kind,
     delays: RetryDelays,
     listed: Cell<bool>,
     watching: Cell<bool>,
+    /// Since the list began, an object could not be decoded.
+    has_skipped: Cell<bool>,
     failures: Cell<u32>,
     trouble: RefCell<Option<ApiError>>,
     heard: Cell<Option<Instant>>,
@@ -47,6 +58,7 @@ impl Watcher {
             delays: RetryDelays { first: Duration::from_millis(200), longest: longest_delay },
             listed: Cell::new(false),
             watching: Cell::new(false),
+            has_skipped: Cell::new(false),
             failures: Cell::new(0),
             trouble: RefCell::new(None),
             heard: Cell::new(None),
@@ -63,6 +75,16 @@ impl Watcher {
     /// Listed, and a watch is open.
     pub fn is_current(&self) -> bool {
         self.listed.get() && self.watching.get()
+    }
+
+    /// Current, and no object has been left out.
+    pub fn is_complete(&self) -> bool {
+        self.is_current() && !self.has_skipped.get()
+    }
+
+    /// Current, or about to be: between a list and its watch, or between two watches.
+    pub fn is_healthy(&self) -> bool {
+        self.is_current() || self.listed.get() && self.failures.get() == 0
     }
 
     /// Why the feed keeps failing, if it does.
@@ -88,14 +110,26 @@ impl Watcher {
     }
 
     /// Never returns.
-    pub async fn follow<R: Record>(&self, api: &Api, scope: &Scope, mut apply: impl FnMut(Update<R>)) {
+    pub async fn follow<R: Record>(&self, api: &Api, scope: &Scope, apply: impl FnMut(Update<R>)) {
+        self.follow_and_record(api, scope, apply, |_| {}).await;
+    }
+
+    /// Never returns.
+    pub async fn follow_and_record<R: Record>(
+        &self,
+        api: &Api,
+        scope: &Scope,
+        mut apply: impl FnMut(Update<R>),
+        mut record: impl FnMut(Progress<R>),
+    ) {
         self.heard.set(Some(Instant::now()));
         loop {
             tokio::select! {
                 biased;
                 () = self.restart.raised() => {}
-                () = self.follow_from_scratch(api, scope, &mut apply) => {}
+                () = self.follow_from_scratch(api, scope, &mut apply, &mut record) => {}
             }
+            record(Progress::Breaks);
         }
     }
 
@@ -104,14 +138,16 @@ impl Watcher {
         api: &Api,
         scope: &Scope,
         apply: &mut dyn FnMut(Update<R>),
+        record: &mut dyn FnMut(Progress<R>),
     ) {
         let (mut version, mut last_fault) = (None, None);
         loop {
             let result = match &mut version {
                 None => self.list(api, scope, apply).await.map(|listed| version = Some(listed)),
-                Some(version) => self.watch(api, scope, version, apply).await,
+                Some(version) => self.watch(api, scope, version, apply, record).await,
             };
             let Err(error) = result else { continue };
+            record(Progress::Breaks);
             if !matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Forbidden) {
                 version = None;
             }
@@ -136,7 +172,11 @@ impl Watcher {
         self.listed.set(false);
         self.watching.set(false);
         apply(Update::ListBegins);
-        let version = api.list(scope, |record| apply(Update::Put(record))).await?;
+        self.has_skipped.set(false);
+        let each = |object: Option<R>| {
+            object.map_or_else(|| self.has_skipped.set(true), |it| apply(Update::Put(it)))
+        };
+        let version = api.list_with_gaps(scope, each).await?;
         self.listed.set(true);
         self.heard.set(Some(Instant::now()));
         apply(Update::ListEnds);
@@ -151,14 +191,18 @@ impl Watcher {
         scope: &Scope,
         version: &mut String,
         apply: &mut dyn FnMut(Update<R>),
+        record: &mut dyn FnMut(Progress<R>),
     ) -> ApiResult<()> {
+        record(Progress::Resumes(version));
         let started = Instant::now();
         let watching = api.watch(scope, version, |change| {
             self.heard.set(Some(Instant::now()));
+            record(Progress::Delivers(&change));
             match change {
-                Change::Bookmark(_) | Change::Undecodable(_) => {}
-                Change::Added(record) | Change::Modified(record) => apply(Update::Put(record)),
-                Change::Deleted(record) => apply(Update::Deleted(record)),
+                Change::Bookmark(_) => {}
+                Change::Undecodable(_) => self.has_skipped.set(true),
+                Change::Added(object) | Change::Modified(object) => apply(Update::Put(object)),
+                Change::Deleted(object) => apply(Update::Deleted(object)),
                 Change::Alive if self.watching.replace(true) => {}
                 Change::Alive => {
                     self.set_trouble(None, apply);

@@ -9,20 +9,23 @@ use super::entry::{Closing, Entry, IntentId};
 use super::page::{IntentStatus, PackedSegments, Record};
 use crate::plan::intent::Intent;
 
-const LONGEST_PARKING_NOTE: usize = 200;
+/// Of a cause, as stored.
+const LONGEST_CAUSE: usize = 200;
 
 #[derive(Debug)]
 pub enum Notice {
     /// An intent that another process wrote, or also acted on, now needs our attention.
     Adopted(Rc<Intent>),
-    Gone(Rc<Intent>),
+    Closed(Rc<Intent>),
+    /// This process has given an intent another state.
+    Changed(Rc<Intent>),
     /// The journal has come into use or gone out of it.
     Availability,
 }
 
 /// How a page's contents came to be known.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Sight {
+pub enum PageSource {
     /// Our own write, which also rules out that an earlier one of unknown outcome may still land.
     Written,
     Read,
@@ -37,16 +40,16 @@ pub struct Entries {
 }
 
 impl Entries {
-    pub fn get(&self, ticket: &IntentId) -> Option<&Entry> {
-        self.map.get(ticket)
+    pub fn get(&self, id: &IntentId) -> Option<&Entry> {
+        self.map.get(id)
     }
 
-    pub fn get_open(&self, ticket: &IntentId) -> Option<&Entry> {
-        self.get(ticket).filter(|entry| entry.is_open())
+    pub fn get_open(&self, id: &IntentId) -> Option<&Entry> {
+        self.get(id).filter(|entry| entry.is_open())
     }
 
-    pub fn get_mut(&mut self, ticket: &IntentId) -> Option<&mut Entry> {
-        self.map.get_mut(ticket)
+    pub fn get_mut(&mut self, id: &IntentId) -> Option<&mut Entry> {
+        self.map.get_mut(id)
     }
 
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &Entry> {
@@ -80,38 +83,43 @@ impl Entries {
             same.unwrap_or_else(|| Rc::new(PackedSegments::new(placement.requisite.clone())))
         });
         let record = Record { id, opened: now, intent, status: IntentStatus::default(), segments };
-        let ticket = IntentId::of(&record);
-        self.map.insert(ticket.clone(), Entry::new(record));
-        ticket
+        let id = IntentId::of(&record);
+        self.map.insert(id.clone(), Entry::new(record));
+        id
     }
 
-    /// Takes over an outcome that an earlier spell as leader could not store.
+    /// Takes over an outcome that an earlier leader term could not store.
     pub fn carry(&mut self, mut record: Record) {
-        (record.status.suspect, record.status.shared) = (true, true);
+        record.status.sent_by_other = true;
         self.notices.push(Notice::Adopted(record.intent.clone()));
         self.map.insert(IntentId::of(&record), Entry { sent: true, ..Entry::new(record) });
     }
 
-    pub fn close(&mut self, ticket: &IntentId, closing: Closing, due: Instant) {
-        match self.map.get_mut(ticket) {
+    pub fn close(&mut self, id: &IntentId, closing: Closing, due: Instant) {
+        match self.map.get_mut(id) {
             Some(entry) if entry.may_be_made_again(closing) => {
                 self.notices.push(Notice::Adopted(entry.record.intent.clone()));
             }
             Some(entry) if entry.page.is_some() => entry.closing = Some((closing, due)),
-            _ => self.remove(ticket),
+            _ => self.remove(id),
         }
     }
 
-    pub fn park(&mut self, ticket: &IntentId, cause: Option<&str>) {
-        if let Some(entry) = self.map.get_mut(ticket) {
-            let shortened =
-                |cause: &str| cause.get(..cause.floor_char_boundary(LONGEST_PARKING_NOTE)).map(Into::into);
-            entry.record.status.parked = cause.and_then(shortened);
+    pub fn update(&mut self, id: &IntentId, change: impl FnOnce(&mut IntentStatus)) {
+        let Some(entry) = self.map.get_mut(id).filter(|entry| entry.is_open()) else { return };
+        let status = &mut entry.record.status;
+        let before = status.state();
+        change(status);
+        for cause in status.parked.iter_mut().chain(&mut status.unconfirmed) {
+            cause.truncate(cause.floor_char_boundary(LONGEST_CAUSE));
+        }
+        if status.state() != before {
+            self.notices.push(Notice::Changed(entry.record.intent.clone()));
         }
     }
 
-    fn remove(&mut self, ticket: &IntentId) {
-        self.notices.extend(self.map.remove(ticket).map(|entry| Notice::Gone(entry.record.intent)));
+    fn remove(&mut self, id: &IntentId) {
+        self.notices.extend(self.map.remove(id).map(|entry| Notice::Closed(entry.record.intent)));
     }
 
     /// Frees the intents of a page that must not be written.
@@ -119,89 +127,81 @@ impl Entries {
         self.iter_mut()
             .filter(|entry| entry.page == Some(page) && entry.is_open())
             .for_each(|entry| entry.page = None);
-        self.merge(page, Vec::new(), Sight::Written, false);
+        self.merge(page, Vec::new(), PageSource::Written);
     }
 
     /// A write was refused, so the intents that it alone had need no closing there, and may go to another page.
     pub fn unplace(&mut self, page: usize) {
         let mut closed = Vec::new();
-        for (ticket, entry) in
+        for (id, entry) in
             self.map.iter_mut().filter(|(_, entry)| entry.page == Some(page) && entry.stored.is_none())
         {
             entry.page = None;
-            closed.extend((!entry.is_open()).then(|| ticket.clone()));
+            closed.extend((!entry.is_open()).then(|| id.clone()));
         }
-        closed.iter().for_each(|ticket| self.remove(ticket));
+        closed.iter().for_each(|id| self.remove(id));
     }
 
     /// Another writer has been at work, and knew nothing of the intents that we have not stored. It may have served
     /// their claims, or be about to. Nor did it know of the closings that we have not stored.
-    pub fn note_company(&mut self, is_elected: bool, now: Instant) {
+    pub fn note_other_writer(&mut self, is_elected: bool, now: Instant) {
         for entry in self.map.values_mut().filter(|entry| !is_elected && entry.stored.is_some()) {
             if entry.closing.take_if(|(closing, _)| *closing == Closing::Deleted).is_some() {
                 self.notices.push(Notice::Adopted(entry.record.intent.clone()));
             }
         }
         let mut withdrawn = Vec::new();
-        for (ticket, entry) in self.map.iter_mut().filter(|(_, entry)| entry.is_open()) {
-            entry.contested |= !is_elected;
-            match (&entry.stored, entry.sent) {
-                (Some(_), _) => {}
-                (None, true) => entry.record.status.suspect = true,
-                (None, false) => withdrawn.push(ticket.clone()),
+        for (id, entry) in self.map.iter_mut().filter(|(_, entry)| entry.is_open()) {
+            entry.other_writer |= !is_elected;
+            if entry.stored.is_none() && !entry.sent {
+                withdrawn.push(id.clone());
             }
         }
-        withdrawn.iter().for_each(|ticket| self.close(ticket, Closing::NothingMade, now));
+        withdrawn.iter().for_each(|id| self.close(id, Closing::NothingMade, now));
     }
 
-    pub fn suspect_page(&mut self, page: usize) {
-        for entry in self.iter_mut().filter(|entry| entry.page == Some(page) && entry.stored.is_some()) {
-            entry.record.status.suspect = true;
-        }
-    }
-
-    /// Merges in what a page holds. `doubt_strangers` makes suspect the intents that are new to us.
-    pub fn merge(&mut self, page: usize, records: Vec<Record>, sight: Sight, doubt_strangers: bool) {
-        if sight == Sight::Replaced {
-            self.suspect_page(page);
-        }
+    /// Merges in what a page holds.
+    pub fn merge(&mut self, page: usize, records: Vec<Record>, source: PageSource) {
         let present: BTreeSet<IntentId> = records.iter().map(IntentId::of).collect();
         let mut ended = Vec::new();
-        for (ticket, entry) in &mut self.map {
-            entry.needs_rewrite &= !(sight == Sight::Written && present.contains(ticket));
-            if entry.page != Some(page) || present.contains(ticket) {
+        for (id, entry) in &mut self.map {
+            entry.needs_rewrite &= !(source == PageSource::Written && present.contains(id));
+            if entry.page != Some(page) || present.contains(id) {
                 continue;
             }
-            let closed_by_another = entry.stored.take().is_some() && sight == Sight::Read;
-            if closed_by_another || !entry.is_open() && sight == Sight::Written {
-                ended.push(ticket.clone());
+            let closed_by_another = entry.stored.take().is_some() && source == PageSource::Read;
+            if closed_by_another || !entry.is_open() && source == PageSource::Written {
+                ended.push(id.clone());
             }
         }
-        ended.iter().for_each(|ticket| self.remove(ticket));
-        records.into_iter().for_each(|record| self.merge_record(page, record, doubt_strangers));
+        ended.iter().for_each(|id| self.remove(id));
+        records.into_iter().for_each(|record| self.merge_record(page, record));
     }
 
-    fn merge_record(&mut self, page: usize, record: Record, doubt_stranger: bool) {
-        let (ticket, stored) = (IntentId::of(&record), record.status.clone());
-        if !self.map.contains_key(&ticket) {
+    fn merge_record(&mut self, page: usize, record: Record) {
+        let (id, stored) = (IntentId::of(&record), record.status.clone());
+        if !self.map.contains_key(&id) {
             self.notices.push(Notice::Adopted(record.intent.clone()));
         }
-        let entry = self.map.entry(ticket).or_insert_with(|| {
-            let status = IntentStatus { suspect: doubt_stranger, shared: true, ..stored.clone() };
+        let entry = self.map.entry(id).or_insert_with(|| {
+            let status = IntentStatus { sent_by_other: true, ..stored.clone() };
             Entry::new(Record { status, ..record })
         });
         let status = &mut entry.record.status;
-        (status.suspect, status.shared) = (status.suspect || stored.suspect, status.shared || stored.shared);
-        // The reason for parking is only for show: two writers must not fight over it.
-        if entry.stored.as_ref().is_some_and(|before| before.parked == status.parked) {
-            if status.parked.is_some() && stored.parked.is_none() {
+        let sent_by_other = status.sent_by_other || stored.sent_by_other;
+        // What we have changed since the page was last read stands. Otherwise the other writer's word does.
+        if entry.stored.as_ref().is_some_and(|before| {
+            IntentStatus { sent_by_other: status.sent_by_other, ..before.clone() } == *status
+        }) {
+            if status.state() != stored.state() {
                 self.notices.push(Notice::Adopted(entry.record.intent.clone()));
             }
-            status.parked.clone_from(&stored.parked);
+            status.clone_from(&stored);
         }
-        if status.shared && entry.closing.take_if(|(closing, _)| *closing == Closing::NothingMade).is_some() {
+        status.sent_by_other = sent_by_other;
+        if sent_by_other && entry.closing.take_if(|(closing, _)| *closing == Closing::NothingMade).is_some() {
             self.notices.push(Notice::Adopted(entry.record.intent.clone()));
         }
-        (entry.page, entry.stored, entry.homeless) = (Some(page), Some(stored), false);
+        (entry.page, entry.stored, entry.no_room) = (Some(page), Some(stored), false);
     }
 }

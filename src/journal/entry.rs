@@ -16,7 +16,7 @@ impl IntentId {
         Self(record.intent.claim_uid.as_str().into(), record.id)
     }
 
-    /// Every ticket that a claim can have.
+    /// Every id that a claim can have.
     pub(super) fn all_of(claim_uid: &str) -> RangeInclusive<Self> {
         let uid: Rc<str> = claim_uid.into();
         Self(uid.clone(), 0)..=Self(uid, u32::MAX)
@@ -26,7 +26,7 @@ impl IntentId {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Closing {
     /// The volume has a PV, or has been named in a warning.
-    Settled,
+    Final,
     /// We deleted the volume. A pod that takes the intent up before this is stored may make it again.
     Deleted,
     /// We made no volume. If another process turns out to have sent the request too, the intent stays open.
@@ -38,16 +38,16 @@ pub struct Entry {
     pub length: usize,
     /// The page that holds it, or to which a write that holds it has been sent.
     pub page: Option<usize>,
-    /// The marks as that page was last known to hold them.
+    /// The status as that page was last known to hold it.
     pub stored: Option<IntentStatus>,
     /// Its request has left this process.
     pub sent: bool,
     /// Another pod, which no election holds back, has written while it was open.
-    pub contested: bool,
+    pub other_writer: bool,
     /// To be written although the page has it as it is.
     pub needs_rewrite: bool,
     /// No page has room for it.
-    pub homeless: bool,
+    pub no_room: bool,
     /// With the time by which the page should be written.
     pub closing: Option<(Closing, Instant)>,
 }
@@ -60,9 +60,9 @@ impl Entry {
             page: None,
             stored: None,
             sent: false,
-            contested: false,
+            other_writer: false,
             needs_rewrite: false,
-            homeless: false,
+            no_room: false,
             closing: None,
         }
     }
@@ -74,9 +74,9 @@ impl Entry {
     /// This closing says that no volume is left, which another process may have changed.
     pub fn may_be_made_again(&self, closing: Closing) -> bool {
         match closing {
-            Closing::Settled => false,
-            Closing::Deleted => self.contested,
-            Closing::NothingMade => self.record.status.shared,
+            Closing::Final => false,
+            Closing::Deleted => self.other_writer,
+            Closing::NothingMade => self.record.status.sent_by_other,
         }
     }
 

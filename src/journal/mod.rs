@@ -1,19 +1,17 @@
-//! The intent journal: every request whose outcome is not settled, in memory and, where possible, in Leases.
+//! The intent journal: every request whose outcome is not final, in memory and, where possible, in Leases.
 //!
-//! `Journal` is what the workers talk to. `scribe` does the reads and writes that `ledger` calls for.
+//! `Journal` is what the controllers talk to. `writer` does the reads and writes that `pages` calls for. Nothing here
+//! is evidence for a deletion: a page only says which requests to repeat.
 
-pub mod custody;
 mod entries;
 mod entry;
-mod ledger;
-mod legacy;
 mod packing;
 pub mod page;
-mod room;
-mod scribe;
+mod pages;
 #[cfg(test)]
 mod tests;
 pub mod unconfirmed;
+pub mod writer;
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -23,20 +21,17 @@ use tokio::time::Instant;
 
 use self::entries::Entries;
 pub use self::entries::Notice;
-use self::entry::Entry;
 pub use self::entry::{Closing, IntentId};
-use self::ledger::Ledger;
-pub use self::legacy::Legacy;
 use self::page::{IntentStatus, Record};
+use self::pages::Pages;
 use crate::cluster::election::Epoch;
 use crate::cluster::lease_names::LeaseScope;
 use crate::model::Reason;
 use crate::model::config::JournalMode;
 use crate::plan::intent::Intent;
-use crate::plan::source::Source;
 use crate::runtime::{Clock, Signal};
 
-/// The name of the journal's concern in `Health`.
+/// The name of the journal's condition in `Health`.
 pub const HEALTH_PART: Reason = Reason::Journal;
 /// A closing waits this long for a write to ride on.
 const CLOSING_DELAY: Duration = Duration::from_millis(500);
@@ -45,24 +40,22 @@ const CLOSING_DELAY: Duration = Duration::from_millis(500);
 pub enum Availability {
     Loading,
     InUse,
-    /// Requests have failed for a while; the pages may be back any moment.
-    Failing(String),
-    /// Turned off, refused, unreadable, or failing for so long that every stored intent is suspect.
-    Lost(String),
+    /// Turned off, refused, unreadable, or failing for a while. With the cause.
+    Unavailable(String),
 }
 
 impl Availability {
-    /// Why the journal is out of use, if it is.
+    /// Why the journal is unavailable, if it is.
     pub fn outage(&self) -> Option<&str> {
         match self {
-            Self::Failing(cause) | Self::Lost(cause) => Some(cause),
+            Self::Unavailable(cause) => Some(cause),
             Self::Loading | Self::InUse => None,
         }
     }
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Custody {
+pub enum StoreResult {
     Stored,
     /// With the reason.
     InMemory(String),
@@ -71,19 +64,15 @@ pub enum Custody {
 }
 
 pub struct Journal {
-    ledger: RefCell<Ledger>,
+    pages: RefCell<Pages>,
     availability: RefCell<Availability>,
     clock: Clock,
-    /// How many fresh looks at all pages have been asked for, and how many of those have been taken.
-    looks_asked: Cell<u64>,
-    looks_finished: Cell<u64>,
+    /// How many refreshes of all pages have been asked for, and how many of those are done.
+    refreshes_asked: Cell<u64>,
+    refreshes_done: Cell<u64>,
     failures: Cell<u64>,
-    last_failure: Cell<Option<Instant>>,
-    out_of_use_since: Cell<Option<Instant>>,
-    /// From the previous spell of work, for as long as the pages cannot be read.
-    stranded_earlier: RefCell<Vec<(Rc<Intent>, Instant)>>,
-    /// When another writer was last noticed.
-    company: Cell<Option<Instant>>,
+    /// How many volumes the Lease of unconfirmed ones listed when it was last read.
+    listed_unconfirmed: Cell<usize>,
     work: Signal,
     progress: Signal,
 }
@@ -91,36 +80,33 @@ pub struct Journal {
 impl Journal {
     pub fn new(
         mode: JournalMode,
-        owner: LeaseScope,
+        scope: LeaseScope,
         namespace: &str,
         epoch: Option<Epoch>,
         clock: Clock,
     ) -> Self {
-        let availability = match mode {
-            JournalMode::Off => Availability::Lost("--journal=off".into()),
+        let availability = RefCell::new(match mode {
+            JournalMode::Off => Availability::Unavailable("--journal=off".into()),
             JournalMode::Auto | JournalMode::Required => Availability::Loading,
-        };
-        let ledger = RefCell::new(Ledger::new(owner, namespace.into(), epoch));
-        let (looks_asked, looks_finished, failures, last_failure, company, work, progress) =
+        });
+        let pages = RefCell::new(Pages::new(scope, namespace.into(), epoch));
+        let (refreshes_asked, refreshes_done, failures, listed_unconfirmed, work, progress) =
             Default::default();
         Self {
-            ledger,
-            availability: RefCell::new(availability),
+            pages,
+            availability,
             clock,
-            looks_asked,
-            looks_finished,
+            refreshes_asked,
+            refreshes_done,
             failures,
-            last_failure,
-            out_of_use_since: Cell::new(None),
-            stranded_earlier: RefCell::default(),
-            company,
+            listed_unconfirmed,
             work,
             progress,
         }
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut Entries) -> T) -> T {
-        let result = change(&mut self.ledger.borrow_mut().entries);
+        let result = change(&mut self.pages.borrow_mut().entries);
         self.work.raise();
         self.progress.raise();
         result
@@ -134,7 +120,7 @@ impl Journal {
         *self.availability.borrow() == Availability::Loading
     }
 
-    fn is_out_of_use(&self) -> bool {
+    pub fn is_unavailable(&self) -> bool {
         self.availability.borrow().outage().is_some()
     }
 
@@ -142,20 +128,9 @@ impl Journal {
         self.progress.until(|| !self.is_loading() || self.failures.get() > 0).await;
     }
 
-    /// Whether some other process may have served claims within `span`, unseen by watches that lag.
-    pub fn may_have_had_company(&self, span: Duration) -> bool {
-        // While the pages cannot be read, anyone could be at work unnoticed.
-        let was_blind = self.last_failure.get().is_some_and(|failed| failed.elapsed() < span);
-        was_blind || self.is_out_of_use() || self.noticed_company_within(span)
-    }
-
-    pub fn noticed_company_within(&self, span: Duration) -> bool {
-        self.company.get().is_some_and(|noticed| noticed.elapsed() <= span)
-    }
-
     pub async fn notices(&self) -> Vec<Notice> {
         let take =
-            || Some(self.ledger.borrow_mut().entries.take_notices()).filter(|notices| !notices.is_empty());
+            || Some(self.pages.borrow_mut().entries.take_notices()).filter(|notices| !notices.is_empty());
         self.progress.until_some(take).await
     }
 
@@ -164,139 +139,126 @@ impl Journal {
         self.change(|entries| entries.open(intent, fastrand::u32(..), (self.clock)().as_second()))
     }
 
-    /// Waits until the intent and its marks are stored, or it is clear that they will not be.
-    pub async fn custody(&self, ticket: &IntentId) -> Custody {
+    /// Waits until the intent and its status are stored, or it is clear that they will not be.
+    pub async fn store(&self, id: &IntentId) -> StoreResult {
         let look = || {
-            let (ledger, availability) = (self.ledger.borrow(), self.availability.borrow());
-            let Some(entry) = ledger.entries.get_open(ticket) else {
-                return Some(Custody::Gone);
+            let (pages, availability) = (self.pages.borrow(), self.availability.borrow());
+            let Some(entry) = pages.entries.get_open(id) else {
+                return Some(StoreResult::Gone);
             };
             match availability.outage() {
-                _ if !entry.is_unwritten() => Some(Custody::Stored),
-                Some(_) if entry.stored.is_some() => Some(Custody::Stored),
-                Some(cause) => Some(Custody::InMemory(cause.into())),
-                None => entry.homeless.then(|| Custody::InMemory("no page has room for the intent".into())),
+                _ if !entry.is_unwritten() => Some(StoreResult::Stored),
+                Some(_) if entry.stored.is_some() => Some(StoreResult::Stored),
+                Some(cause) => Some(StoreResult::InMemory(cause.into())),
+                None => {
+                    entry.no_room.then(|| StoreResult::InMemory("no page has room for the intent".into()))
+                }
             }
         };
         self.progress.until_some(look).await
     }
 
-    /// Either this write shows us another pod's closing, or that pod's write shows it that we are still at work.
-    pub async fn store_again(&self, ticket: &IntentId) {
-        self.change(|entries| entries.get_mut(ticket).map(|entry| entry.needs_rewrite = true));
-        self.custody(ticket).await;
+    /// Has the page written although it holds the intent as it is. Either that write shows us another pod's closing,
+    /// or that pod's write shows it that we are still at work.
+    pub fn rewrite(&self, id: &IntentId) {
+        self.change(|entries| entries.get_mut(id).map(|entry| entry.needs_rewrite = true));
     }
 
-    pub fn note_sent(&self, ticket: &IntentId) {
-        if let Some(entry) = self.ledger.borrow_mut().entries.get_mut(ticket) {
+    pub fn note_sent(&self, id: &IntentId) {
+        if let Some(entry) = self.pages.borrow_mut().entries.get_mut(id) {
             entry.sent = true;
         }
     }
 
     /// `None` once the intent is closed.
-    pub fn status(&self, ticket: &IntentId) -> Option<IntentStatus> {
-        self.ledger.borrow().entries.get_open(ticket).map(|entry| entry.record.status.clone())
+    pub fn get(&self, id: &IntentId) -> Option<Record> {
+        self.pages.borrow().entries.get_open(id).map(|entry| entry.record.clone())
     }
 
-    /// Another pod may be at work on it right now, and have replaced the volume by a new one with the same id.
-    pub fn is_contested(&self, ticket: &IntentId) -> bool {
-        self.ledger.borrow().entries.get(ticket).is_some_and(|entry| entry.contested)
+    /// Another pod, which no election holds back, may be at work on the intent right now.
+    pub fn has_other_writer(&self, id: &IntentId) -> bool {
+        self.pages.borrow().entries.get(id).is_some_and(|entry| entry.other_writer)
     }
 
-    pub fn suspect(&self, ticket: &IntentId) {
-        self.change(|entries| entries.get_mut(ticket).map(|entry| entry.record.status.suspect = true));
+    pub fn update(&self, id: &IntentId, change: impl FnOnce(&mut IntentStatus)) {
+        self.change(|entries| entries.update(id, change));
     }
 
-    pub fn suspect_all(&self, matches: impl Fn(&Intent) -> bool) {
-        self.change(|entries| {
-            let concerned = entries.iter_mut().filter(|entry| matches(&entry.record.intent));
-            concerned.for_each(|entry| entry.record.status.suspect = true);
-        });
+    pub fn close(&self, id: &IntentId, closing: Closing) {
+        self.change(|entries| entries.close(id, closing, Instant::now() + CLOSING_DELAY));
     }
 
-    /// `None` resumes it.
-    pub fn park(&self, ticket: &IntentId, cause: Option<&str>) {
-        self.change(|entries| entries.park(ticket, cause));
-    }
-
-    pub fn close(&self, ticket: &IntentId, closing: Closing) {
-        self.change(|entries| entries.close(ticket, closing, Instant::now() + CLOSING_DELAY));
-    }
-
-    /// Writes the closings that wait, without further delay.
-    pub fn hurry(&self) {
-        let now = Instant::now();
-        self.change(|entries| {
-            entries.iter_mut().filter_map(|entry| entry.closing.as_mut()).for_each(|(_, due)| *due = now)
-        });
-    }
-
-    /// Waits until no closing of this claim, or of any, is still to be written.
+    /// Waits until nothing about this claim, or about any, is still to be written.
     pub async fn flush(&self, claim_uid: Option<&str>) {
         let waits = || {
-            let ledger = self.ledger.borrow();
+            let pages = self.pages.borrow();
+            let is_due = |entry: &entry::Entry| !entry.is_open() || entry.is_unwritten() && !entry.no_room;
             match claim_uid {
-                Some(uid) => ledger.entries.of_claim(uid).any(|entry| !entry.is_open()),
-                None => ledger.entries.iter().any(|entry| !entry.is_open()),
+                Some(uid) => pages.entries.of_claim(uid).any(is_due),
+                None => pages.entries.iter().any(is_due),
             }
         };
         if waits() {
-            self.hurry();
-            self.progress.until(|| !waits() || self.is_out_of_use()).await;
+            let now = Instant::now();
+            self.change(|entries| {
+                entries.iter_mut().filter_map(|entry| entry.closing.as_mut()).for_each(|(_, due)| *due = now)
+            });
+            self.progress.until(|| !waits() || self.is_unavailable()).await;
         }
     }
 
     /// Reads every page again, to learn what other writers have done. False if that failed and may yet succeed.
-    pub async fn look_again(&self) -> bool {
-        let (failures, asked) = (self.failures.get(), self.looks_asked.get());
-        self.looks_asked.set(asked + 1);
+    pub async fn refresh(&self) -> bool {
+        let (failures, asked) = (self.failures.get(), self.refreshes_asked.get());
+        self.refreshes_asked.set(asked + 1);
         self.work.raise();
-        let outcome = || match *self.availability.borrow() {
-            Availability::Lost(_) => Some(true),
-            _ if self.looks_finished.get() > asked => Some(true),
-            _ => (self.failures.get() != failures).then_some(false),
+        let outcome = || match self.is_unavailable() || self.refreshes_done.get() > asked {
+            true => Some(true),
+            false => (self.failures.get() != failures).then_some(false),
         };
         self.progress.until_some(outcome).await
     }
 
-    /// The claim's oldest open intent, unless that is parked and another is not.
-    pub fn open_for(&self, claim_uid: &str) -> Option<(IntentId, Rc<Intent>)> {
-        let ledger = self.ledger.borrow();
+    /// The claim's intents that are not unconfirmed, oldest first.
+    pub fn of_claim(&self, claim_uid: &str) -> Vec<Record> {
+        let pages = self.pages.borrow();
         let open =
-            ledger.entries.of_claim(claim_uid).filter(|entry| entry.is_open()).map(|entry| &entry.record);
-        open.min_by_key(|record| (record.status.parked.is_some(), record.opened))
-            .map(|record| (IntentId::of(record), record.intent.clone()))
+            pages.entries.of_claim(claim_uid).filter(|entry| entry.is_open()).map(|entry| &entry.record);
+        let mut records = Vec::from_iter(open.filter(|record| record.status.unconfirmed.is_none()).cloned());
+        records.sort_by_key(|record| record.opened);
+        records
     }
 
-    /// The intents for a volume of this name that could still act on it.
-    ///
-    /// One that is stored as suspect and parked can destroy nothing, and may be waiting for that very PV to go.
-    /// Asking while the journal is lost makes suspect every intent that turns up later, since its PV may be let go now.
-    pub fn holding(&self, volume: &str) -> Vec<Rc<Intent>> {
-        let mut ledger = self.ledger.borrow_mut();
-        let is_lost = matches!(*self.availability.borrow(), Availability::Lost(_));
-        ledger.worked_blind |= is_lost;
-        let holds = |entry: &&Entry| {
-            let status = if is_lost || entry.page.is_none() {
-                Some(&entry.record.status)
-            } else {
-                entry.stored.as_ref()
-            };
-            let is_harmless = status.is_some_and(|status| status.suspect && status.parked.is_some());
-            entry.record.intent.volume == volume && !is_harmless && (entry.is_open() || !is_lost)
-        };
-        ledger.entries.iter().filter(holds).map(|entry| entry.record.intent.clone()).collect()
+    /// The intent whose request is to be repeated. Pods that overlapped can leave two; a parked one comes last.
+    pub fn current(&self, claim_uid: &str) -> Option<IntentId> {
+        let current = self.of_claim(claim_uid).into_iter().filter(|record| record.status.is_current());
+        current.min_by_key(|record| record.status.parked.is_some()).as_ref().map(IntentId::of)
     }
 
-    pub fn any_open(&self, matches: impl Fn(&Intent) -> bool) -> bool {
-        self.ledger.borrow().entries.iter_open().any(|entry| matches(&entry.record.intent))
+    /// The open intents that match, unconfirmed ones included while they are still on a page.
+    pub fn records(&self, matches: impl Fn(&Record) -> bool) -> Vec<Record> {
+        let pages = self.pages.borrow();
+        pages
+            .entries
+            .iter_open()
+            .map(|entry| &entry.record)
+            .filter(|record| matches(record))
+            .cloned()
+            .collect()
     }
 
-    pub fn reads_from(&self, source: &Source) -> bool {
-        self.any_open(|intent| intent.source() == Some(source))
+    pub fn count_unconfirmed(&self) -> usize {
+        self.listed_unconfirmed.get() + self.records(|record| record.status.unconfirmed.is_some()).len()
     }
 
-    pub fn open_records(&self) -> Vec<Record> {
-        self.ledger.borrow().entries.iter_open().map(|entry| entry.record.clone()).collect()
+    /// The requests that were sent and that no page holds, for the next leader term to `inherit`.
+    pub fn unstored(&self) -> Vec<Record> {
+        let pages = self.pages.borrow();
+        let unstored = pages.entries.iter_open().filter(|entry| entry.sent && entry.stored.is_none());
+        unstored.map(|entry| entry.record.clone()).collect()
+    }
+
+    pub fn inherit(&self, unstored: Vec<Record>) {
+        self.change(|entries| unstored.into_iter().for_each(|record| entries.carry(record)));
     }
 }

@@ -1,6 +1,6 @@
 //! A page of the journal, and its form in a Lease's annotations. `docs/journal-format.md` describes it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
@@ -33,7 +33,7 @@ pub struct Header {
     pub owner: LeaseScope,
     /// The UID of the Lease that this was written to. A restored copy has another.
     pub uid: String,
-    /// When a sidecar last vouched for the page, in Unix seconds.
+    /// When the page was written, in Unix seconds. Only the first release reads it.
     pub tended: i64,
     /// Counts the writes, so that a page that was set back in place shows it.
     pub writes: u64,
@@ -57,12 +57,9 @@ pub struct Record {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct IntentStatus {
-    /// The intent may have outlived its PV. Never cleared.
-    #[serde(skip_serializing_if = "is_default")]
-    pub suspect: bool,
     /// A process other than its author may have sent the request. Never cleared.
-    #[serde(skip_serializing_if = "is_default")]
-    pub shared: bool,
+    #[serde(rename = "shared", skip_serializing_if = "is_default")]
+    pub sent_by_other: bool,
     /// Why it cannot be acted on.
     #[serde(skip_serializing_if = "is_default")]
     pub parked: Option<String>,
@@ -113,21 +110,31 @@ struct StoredRecord {
     intent: Rc<Intent>,
     #[serde(flatten)]
     status: IntentStatus,
+    /// Always written and never read. It stops the first release from deleting the volume after a rollback.
+    #[serde(skip_deserializing)]
+    suspect: bool,
     /// The digest of the requisite list, and the index at which the preferred list starts.
     #[serde(default, skip_serializing_if = "is_default")]
     segments: Option<(String, usize)>,
 }
 
 impl IntentStatus {
-    pub const STATES: [&str; 3] = ["open", "suspect", "parked"];
+    /// A request is parked once so many calls in a row have ended with a broken connection.
+    pub const MOST_BREAKS: u32 = 3;
 
     pub fn state(&self) -> &'static str {
-        let [open, suspect, parked] = Self::STATES;
         match self {
-            Self { parked: Some(_), .. } => parked,
-            Self { suspect: true, .. } => suspect,
-            _ => open,
+            Self { unconfirmed: Some(_), .. } => "unconfirmed",
+            Self { superseded: true, .. } => "superseded",
+            Self { refused: true, .. } => "refused",
+            Self { parked: Some(_), .. } => "parked",
+            _ => "open",
         }
+    }
+
+    /// Its request is still the one to repeat, now or when it is no longer parked.
+    pub fn is_current(&self) -> bool {
+        !self.refused && !self.superseded && self.unconfirmed.is_none()
     }
 }
 
@@ -146,6 +153,7 @@ impl Record {
             opened: self.opened,
             intent: self.intent.clone(),
             status: self.status.clone(),
+            suspect: true,
             segments: segments.map(|(segments, placement)| (segments.digest.clone(), placement.first)),
         }
     }
@@ -235,4 +243,44 @@ fn read_segments(annotations: &Map, digest: &str) -> Result<PackedSegments, Stri
         digest: digest.into(),
         packed: annotations.get(&key).cloned().unwrap_or_default(),
     })
+}
+
+/// Keeps each write small, however many intents are stuck.
+const MOST_INTENTS: usize = 160;
+/// Kubernetes allows an object 256 KiB of annotations.
+pub(super) const MOST_BYTES: usize = 248 << 10;
+/// For the status that an intent may yet get.
+const MARGIN: usize = 320;
+
+/// How much a page holds, and so whether one more intent fits.
+#[derive(Clone, Default)]
+pub struct Load {
+    intents: usize,
+    bytes: usize,
+    lists: BTreeSet<Rc<str>>,
+}
+
+impl Load {
+    fn new_list<'a>(&self, record: &'a Record) -> Option<&'a PackedSegments> {
+        record.segments.as_deref().filter(|list| !self.lists.contains(list.digest.as_str()))
+    }
+
+    /// An upper bound: base64 can make text that does not compress a third longer.
+    fn bytes_with(&self, record: &Record, length: usize) -> usize {
+        self.bytes
+            + (length + MARGIN) * 4 / 3
+            + self.new_list(record).map_or(0, |list| list.packed.len() + 64)
+    }
+
+    pub fn has_room_for(&self, record: &Record, length: usize) -> bool {
+        self.intents < MOST_INTENTS && self.bytes_with(record, length) <= MOST_BYTES
+    }
+
+    pub fn add(&mut self, record: &Record, length: usize) {
+        self.bytes = self.bytes_with(record, length);
+        self.intents += 1;
+        if let Some(list) = self.new_list(record) {
+            self.lists.insert(list.digest.as_str().into());
+        }
+    }
 }

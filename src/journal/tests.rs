@@ -5,8 +5,8 @@ use proptest::test_runner::RngSeed;
 use tokio::time::Instant;
 
 use super::entry::Closing;
-use super::ledger::{Ledger, Step};
 use super::page::{Header, IntentStatus, PackedSegments, Page, Record, Unusable};
+use super::pages::{Pages, Step};
 use crate::cluster::election::Epoch;
 use crate::cluster::lease_names::LeaseScope;
 use crate::model::{Key, Lease, SecretReference};
@@ -87,8 +87,7 @@ fn sample() -> Page {
     let clone = Intent { block: true, content, placement, ..plain_intent("2") };
     let digested = |intent: Intent| Intent { digest: intent.request_digest(&parameters()), ..intent };
     let status = IntentStatus {
-        suspect: true,
-        shared: true,
+        sent_by_other: true,
         parked: Some("its storageclass fast is gone".into()),
         ..IntentStatus::default()
     };
@@ -138,45 +137,45 @@ fn foreign_newer_and_corrupt_pages_are_told_apart() {
 }
 
 /// Plays the API server until the ledger has nothing left to do.
-fn settle(ledger: &mut Ledger, pages: &mut Vec<Option<Lease>>) {
+fn settle(journal: &mut Pages, pages: &mut Vec<Option<Lease>>) {
     loop {
         pages.resize(super::page::MOST_PAGES, None);
-        match ledger.next(Instant::now(), 0) {
-            Step::Read(index) => _ = ledger.read(index, pages[index].clone(), Instant::now(), 0),
+        match journal.next(Instant::now()) {
+            Step::Read(index) => _ = journal.read(index, pages[index].clone(), Instant::now()),
             Step::Write(index) => {
-                let (mut lease, page) = ledger.draft(index, 0);
+                let (mut lease, page) = journal.draft(index, 0);
                 lease.metadata.uid = Some(index.to_string());
                 lease.metadata.resource_version = Some(page.header.writes.to_string());
                 pages[index] = Some(lease.clone());
-                ledger.written(index, lease, page);
+                journal.written(index, lease, page);
             }
             Step::Blocked(_) | Step::Rest(_) => return,
         }
     }
 }
 
-fn loaded(pages: &mut Vec<Option<Lease>>) -> Ledger {
-    let mut ledger = Ledger::new(owner(), "system".into(), None);
-    settle(&mut ledger, pages);
-    ledger
+fn loaded(pages: &mut Vec<Option<Lease>>) -> Pages {
+    let mut journal = Pages::new(owner(), "system".into(), None);
+    settle(&mut journal, pages);
+    journal
 }
 
 #[test]
 fn a_thousand_intents_with_5000_segments_fit_and_are_found_without_the_first_page() {
     let (mut pages, requisite) = (Vec::new(), zones(5000));
-    let mut ledger = loaded(&mut pages);
+    let mut journal = loaded(&mut pages);
     for number in 0..1000 {
         let placement = Some(TopologyRequirement { requisite: requisite.clone(), first: number });
-        ledger.entries.open(Rc::new(Intent { placement, ..plain_intent(&number.to_string()) }), 0, 0);
+        journal.entries.open(Rc::new(Intent { placement, ..plain_intent(&number.to_string()) }), 0, 0);
     }
-    settle(&mut ledger, &mut pages);
+    settle(&mut journal, &mut pages);
     for lease in pages.iter().flatten() {
         let bytes: usize =
             lease.metadata.annotations.iter().flatten().map(|(key, value)| key.len() + value.len()).sum();
         assert!(bytes < 256 << 10, "{bytes} bytes");
     }
     let successor = loaded(&mut pages);
-    assert_eq!(successor.entries.iter().filter(|entry| !entry.record.status.suspect).count(), 1000);
+    assert_eq!(successor.entries.iter().len(), 1000);
 
     let on_first = Page::read(&pages[0].take().unwrap()).unwrap().records.len();
     assert_eq!(loaded(&mut pages).entries.iter().len(), 1000 - on_first);
@@ -187,15 +186,15 @@ fn an_intent_that_another_has_taken_up_is_not_closed_as_having_left_nothing() {
     for closing in [Closing::NothingMade, Closing::Deleted] {
         let mut pages = Vec::new();
         let mut author = loaded(&mut pages);
-        let ticket = author.entries.open(Rc::new(plain_intent("1")), 0, 0);
+        let id = author.entries.open(Rc::new(plain_intent("1")), 0, 0);
         settle(&mut author, &mut pages);
         loaded(&mut pages);
 
-        author.entries.close(&ticket, closing, Instant::now());
-        author.distrust(None);
+        author.entries.close(&id, closing, Instant::now());
+        author.mark_stale(None);
         settle(&mut author, &mut pages);
         assert!(
-            author.entries.get(&ticket).is_some_and(|entry| entry.is_open() && entry.record.status.shared)
+            author.entries.get(&id).is_some_and(|entry| entry.is_open() && entry.record.status.sent_by_other)
         );
     }
 }
@@ -204,33 +203,33 @@ fn an_intent_that_another_has_taken_up_is_not_closed_as_having_left_nothing() {
 fn an_intent_stays_open_if_another_pod_took_it_up_while_its_volume_was_being_deleted() {
     let mut pages = Vec::new();
     let mut author = loaded(&mut pages);
-    let ticket = author.entries.open(Rc::new(plain_intent("1")), 0, 0);
+    let id = author.entries.open(Rc::new(plain_intent("1")), 0, 0);
     settle(&mut author, &mut pages);
     loaded(&mut pages);
-    author.distrust(None);
+    author.mark_stale(None);
     settle(&mut author, &mut pages);
 
-    author.entries.close(&ticket, Closing::Deleted, Instant::now());
-    assert!(author.entries.get_open(&ticket).is_some());
+    author.entries.close(&id, Closing::Deleted, Instant::now());
+    assert!(author.entries.get_open(&id).is_some());
 }
 
 #[test]
 fn an_elected_leader_stops_counting_pages_once_they_are_empty_and_can_use_them_again() {
     let (mut pages, epoch) = (Vec::new(), Epoch { lease: "lease".into(), transitions: 0 });
-    let mut ledger = Ledger::new(owner(), "system".into(), Some(epoch));
+    let mut journal = Pages::new(owner(), "system".into(), Some(epoch));
     let counted = |pages: &[Option<Lease>]| Page::read(pages[0].as_ref().unwrap()).unwrap().header.pages;
     for _ in 0..2 {
-        settle(&mut ledger, &mut pages);
-        let open = |number: u32| ledger.entries.open(Rc::new(plain_intent(&number.to_string())), 0, 0);
-        let tickets: Vec<_> = (0..400).map(open).collect();
-        settle(&mut ledger, &mut pages);
+        settle(&mut journal, &mut pages);
+        let open = |number: u32| journal.entries.open(Rc::new(plain_intent(&number.to_string())), 0, 0);
+        let ids: Vec<_> = (0..400).map(open).collect();
+        settle(&mut journal, &mut pages);
         assert_eq!(counted(&pages), 3);
         assert_eq!(
-            ledger.entries.iter().filter(|entry| entry.stored == Some(IntentStatus::default())).count(),
+            journal.entries.iter().filter(|entry| entry.stored == Some(IntentStatus::default())).count(),
             400
         );
-        tickets.iter().for_each(|ticket| ledger.entries.close(ticket, Closing::Settled, Instant::now()));
-        settle(&mut ledger, &mut pages);
+        ids.iter().for_each(|id| journal.entries.close(id, Closing::Final, Instant::now()));
+        settle(&mut journal, &mut pages);
         assert_eq!(counted(&pages), 1);
     }
 }
@@ -243,12 +242,12 @@ proptest! {
         texts in prop::collection::vec(any::<[String; 4]>(), 0..12),
         bytes: i64,
         segments in 0..200usize,
-        suspect: bool,
+        breaks: u32,
     ) {
         let records = texts.into_iter().enumerate().map(|(id, [uid, class, option, parked])| {
             let placement = (segments > id).then(|| TopologyRequirement { requisite: zones(segments), first: id });
             let intent = Intent { class, bytes, mount_options: vec![option], placement, ..plain_intent(&uid) };
-            record(id as u32, intent, IntentStatus { suspect, parked: Some(parked), ..IntentStatus::default() })
+            record(id as u32, intent, IntentStatus { breaks, parked: Some(parked), ..IntentStatus::default() })
         });
         let page = Page { records: records.collect(), ..sample() };
         prop_assert_eq!(Page::read(&lease_of(&page)), Ok(page));

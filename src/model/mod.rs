@@ -26,7 +26,7 @@ pub mod syntax;
 
 pub use capacity::*;
 pub use claim::*;
-pub use digest::stable_digest;
+pub use digest::{digest, stable_digest};
 pub use driver::{CallError, CannotProvision, Capabilities};
 pub use in_tree::*;
 pub use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};

@@ -14,7 +14,7 @@ use crate::model::csi::volume_capability::{AccessMode, AccessType, BlockVolume, 
 use crate::model::csi::volume_content_source::{SnapshotSource, Type, VolumeSource};
 use crate::model::quantity::{self, QuantityError};
 use crate::model::{
-    CannotProvision, Capabilities, Claim, Class, HasReason, Key, Map, Reason, Reference, is_default,
+    CannotProvision, Capabilities, Claim, Class, HasReason, Key, Map, Pv, Reason, Reference, is_default,
     stable_digest,
 };
 
@@ -175,6 +175,11 @@ impl Intent {
                 .map(Into::into),
             ..Self::default()
         })
+    }
+
+    /// The PV has this intent's name and claim, wherever its volume is.
+    pub fn is_for(&self, pv: &Pv) -> bool {
+        pv.metadata.name == self.volume && pv.claim_uid() == Some(&self.claim_uid)
     }
 
     pub fn source(&self) -> Option<&Source> {

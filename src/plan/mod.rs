@@ -1,13 +1,15 @@
 //! Pure decisions: values in, values out, no I/O and no clock.
 
 pub mod affinity;
+pub mod deletion;
 pub mod disk;
-pub mod guard;
 pub mod in_tree;
 pub mod intent;
 pub mod outcome;
 pub mod ownership;
 pub mod parameters;
+pub mod proof;
+pub mod recovery;
 pub mod safeguard;
 pub mod secrets;
 pub mod source;

@@ -1,11 +1,10 @@
-//! Which claims and PVs are this sidecar's, and what each of those PVs needs.
+//! Which claims and PVs are this sidecar's, and where their volumes are.
 
 use std::rc::Rc;
 
 use super::affinity::{self, MalformedAffinity};
 use super::in_tree::{Plugin, TranslateError, VolumeIdError};
 use super::intent::Intent;
-use super::volume::Provisioner;
 use crate::model::{Claim, Class, Map, Pv, Requirement, SelectorTerm, names};
 
 #[derive(Clone, Debug)]
@@ -17,23 +16,10 @@ pub struct Ownership {
     pub local_segment: Option<Map>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Action {
-    AddFinalizer,
-    RemoveFinalizer,
-    Delete,
-    /// The PV is being deleted, but no claim will ever release it, so our finalizer holds it for good.
-    Explain,
-}
-
 impl Ownership {
     pub fn new(driver: &str, node: Option<&str>, local_segment: Option<&Map>) -> Self {
         let (node, local_segment) = (node.map(Into::into), local_segment.cloned());
         Self { driver: driver.into(), plugin: Plugin::for_driver(driver), node, local_segment }
-    }
-
-    pub fn maker<'a>(&'a self, identity: &'a str) -> Provisioner<'a> {
-        Provisioner { driver: &self.driver, identity }
     }
 
     /// The driver's own name, or that of the in-tree plugin that it replaces.
@@ -68,31 +54,7 @@ impl Ownership {
         }
     }
 
-    pub fn action(&self, volume: &Pv) -> Option<Action> {
-        if !self.owns(volume) {
-            return None;
-        }
-        let (protected, deleting) =
-            (volume.metadata.has_finalizer(names::VOLUME_FINALIZER), volume.metadata.is_deleting());
-        if !volume.has_delete_policy() {
-            let ours_to_do = deleting || !self.made_by_another_node(volume);
-            return (protected && ours_to_do).then_some(Action::RemoveFinalizer);
-        }
-        match volume.status.phase.as_str() {
-            "Bound" if !protected && !deleting && !self.made_by_another_node(volume) => {
-                Some(Action::AddFinalizer)
-            }
-            "Released" if (protected || !deleting) && self.reaches(volume) != Ok(false) => {
-                Some(Action::Delete)
-            }
-            "Available" | "Failed" if protected && deleting && !self.made_by_another_node(volume) => {
-                Some(Action::Explain)
-            }
-            _ => None,
-        }
-    }
-
-    /// Only that node's journal can tell whether the volume's intent is closed.
+    /// In node deployment, by the identity that each instance writes into its PVs.
     pub fn made_by_another_node(&self, volume: &Pv) -> bool {
         let maker = || {
             let identity =
@@ -118,7 +80,7 @@ impl Ownership {
         }
     }
 
-    /// Whether this PV is plainly what the intent's request made. If not, only the driver can tell.
+    /// Whether this PV is what the intent asked for: its name, its claim and its place.
     pub fn fulfils(&self, volume: &Pv, intent: &Intent) -> bool {
         let wished = intent.placement.as_ref().and_then(|placement| placement.preferred());
         let is_there = wished.zip(self.affinity(volume)).is_none_or(|(wished, terms)| {
@@ -127,7 +89,7 @@ impl Ownership {
             };
             terms.iter().any(|term| term.match_expressions.iter().all(admits))
         });
-        is_there && volume.claim_uid() == Some(&intent.claim_uid)
+        is_there && !self.made_by_another_node(volume) && intent.is_for(volume)
     }
 
     /// In the driver's own topology keys.

@@ -4,20 +4,26 @@
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Safeguard {
-    /// A restored page makes its intents suspect.
-    PageIdentity,
-    /// So do ten minutes without a sidecar.
-    Tending,
-    /// So does another holder of the election Lease.
-    LeaseHandovers,
-    /// A kept PV keeps our finalizer until its intent is closed.
-    FinalizerHold,
-    /// Nothing is saved or deleted for a volume that another PV stands for.
-    OtherVolumes,
+    /// Proof: the claim ended without ever being bound.
+    ClaimUnused,
+    /// Proof: no other PV has had the volume's name or handle, and the kept PV is as we saved it.
+    OtherPvs,
+    /// Proof: no PV of this driver was added by hand.
+    PvsByHand,
+    /// Proof: the volume's name is unique, and its id does not come from the claim's name.
+    NameInId,
+    /// Proof: no other claim has had the name that the request gave the driver.
+    NameReused,
+    /// Proof: the record has no gap, from the claim's creation to the kept PV.
+    WholeRecord,
+    /// A PV gets policy Delete only if its class still says so.
+    ClassPolicy,
+    /// A claim is read afresh before its PV is saved, unless its first call was quick.
+    FreshClaim,
     /// A PV is read afresh before its volume is deleted.
     FreshRead,
-    /// A claim that the view may show wrongly is read afresh before its first request.
-    StaleClaims,
+    /// The phase Released is checked against the claim.
+    StaleRelease,
     /// A released PV leaves its volume alone while another PV needs it.
     SharedDisks,
 }

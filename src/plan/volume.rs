@@ -1,16 +1,14 @@
-//! From the driver's reply to a PV.
+//! From the driver's reply to a PV: an ordinary one, or a kept one.
 
 use super::affinity;
-use super::in_tree::Plugin;
+use super::disk::VolumeHandle;
+use super::in_tree::{Plugin, TranslateError};
 use super::intent::{Intent, claim_reference};
-use crate::model::csi;
-use crate::model::quantity;
+use super::proof::Lacking;
 use crate::model::{
-    CsiSource, Map, Meta, Pv, Quantity, Reference, SecretReference, VolumeSource, VolumeSpec, names,
+    CsiSource, Map, Meta, Pv, PvPatch, Quantity, Reference, SecretReference, VolumeSource, VolumeSpec, csi,
+    names, quantity, stable_digest,
 };
-
-/// On a PV that the guard gave the policy Retain, so that the reason outlasts events and logs.
-pub const RETAINED_BECAUSE: &str = "csi-provisioner/retained-because";
 
 /// Who makes the PV.
 pub struct Provisioner<'a> {
@@ -19,23 +17,128 @@ pub struct Provisioner<'a> {
     pub identity: &'a str,
 }
 
-/// An error means that the volume is of no use to the claim, and should be deleted.
-pub fn build(
-    intent: &Intent,
-    reply: &csi::Volume,
-    maker: &Provisioner,
-    claim_version: &str,
-) -> Result<Pv, String> {
-    let bytes = if reply.capacity_bytes == 0 { intent.bytes } else { reply.capacity_bytes };
-    if bytes < intent.bytes {
-        return Err(format!("created volume capacity {bytes} less than requested capacity {}", intent.bytes));
+/// A volume that the driver has returned.
+pub struct CreatedVolume {
+    pub id: String,
+    pub context: Map,
+    /// An in-tree PV may spell the id in a second way.
+    pub handles: Vec<VolumeHandle>,
+    pub rejection: Option<Rejection>,
+    /// Still without a reclaim policy. If it cannot be translated, a plain CSI PV.
+    pv: Pv,
+}
+
+/// Why a volume is of no use to its claim.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Rejection {
+    #[error("created volume capacity {bytes} less than requested capacity {requested}")]
+    TooSmall { bytes: i64, requested: i64 },
+    #[error("volume content source missing: the driver did not confirm that it copied the data source")]
+    NoSource,
+    #[error("{0}")]
+    Untranslatable(TranslateError),
+}
+
+/// The values of the label `names::KEPT`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kept {
+    /// Its claim could not be given the volume, and there is no proof that it holds nothing.
+    Recovered,
+    /// It was released while a Terminating PV had the same disk.
+    Shared,
+}
+
+impl Kept {
+    pub const ALL: [Self; 2] = [Self::Recovered, Self::Shared];
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Recovered => "recovered",
+            Self::Shared => "shared",
+        }
     }
-    if intent.content.is_some() && reply.content_source.is_none() {
-        return Err(
-            "volume content source missing: the driver did not confirm that it copied the data source".into(),
-        );
+
+    /// `None` once someone has dealt with the PV, by binding it or by giving it policy Delete.
+    pub fn of(pv: &Pv) -> Option<Self> {
+        let label = pv.metadata.labels.get(names::KEPT)?;
+        let is_waiting = !pv.has_delete_policy() && pv.status.phase != "Bound";
+        Self::ALL.into_iter().find(|kept| kept.label() == label && is_waiting)
     }
-    let plugin = Plugin::for_driver(maker.driver).filter(|_| intent.in_tree);
+
+    pub fn patch(self, because: String) -> PvPatch {
+        PvPatch {
+            finalizer: Some(false),
+            reclaim_policy: Some("Retain".into()),
+            claim_uid: Some(names::NO_CLAIM_UID.into()),
+            labels: vec![(names::KEPT, Some(self.label().into()))],
+            annotations: vec![(names::RETAINED_BECAUSE, Some(because))],
+        }
+    }
+}
+
+impl CreatedVolume {
+    pub fn new(intent: &Intent, reply: csi::Volume, maker: &Provisioner, claim_version: &str) -> Self {
+        let (requested, plugin) = (intent.bytes, Plugin::for_driver(maker.driver).filter(|_| intent.in_tree));
+        let bytes = if reply.capacity_bytes == 0 { requested } else { reply.capacity_bytes };
+        // The API server refuses a PV without a positive size, and even a rejected volume may need one.
+        let mut pv = csi_pv(intent, &reply, maker, bytes.max(1), claim_version);
+        let mut rejection = if bytes < requested {
+            Some(Rejection::TooSmall { bytes, requested })
+        } else {
+            (intent.content.is_some() && reply.content_source.is_none()).then_some(Rejection::NoSource)
+        };
+        match plugin.map(|plugin| (plugin, plugin.to_in_tree(pv.clone()))) {
+            Some((plugin, Ok(translated))) => {
+                pv = translated;
+                pv.metadata.annotations.insert(names::PROVISIONED_BY.into(), plugin.in_tree_name().into());
+            }
+            Some((_, Err(error))) => _ = rejection.get_or_insert(Rejection::Untranslatable(error)),
+            None => {}
+        }
+        let handles = [VolumeHandle::of_id(maker.driver, &reply.volume_id)];
+        let handles = handles.into_iter().chain(VolumeHandle::of_volume(maker.driver, &pv)).collect();
+        Self { id: reply.volume_id, context: reply.volume_context, handles, rejection, pv }
+    }
+
+    /// Without the right to patch PVs we could never remove our finalizer, so the PV gets none.
+    pub fn ordinary_pv(&self, policy: &str, may_patch: bool) -> Pv {
+        let mut pv = self.pv.clone();
+        pv.spec.persistent_volume_reclaim_policy = policy.into();
+        PvPatch::finalizer(may_patch && pv.has_delete_policy()).apply(&mut pv);
+        pv
+    }
+
+    pub fn kept_pv(&self, name: &str, lacking: &Lacking) -> Pv {
+        let mut pv = self.pv.clone();
+        pv.metadata.name = name.into();
+        Kept::Recovered.patch(lacking.to_string()).apply(&mut pv);
+        pv
+    }
+
+    /// For its kept PV, where the volume's own name is not free.
+    pub fn spare_name(&self, node: Option<&str>) -> String {
+        spare_name(&self.pv.metadata.name, &format!("{}/{}", self.id, node.unwrap_or_default()))
+    }
+}
+
+/// The same for the same `salt`, so that a retry finds what an earlier try saved.
+pub fn spare_name(name: &str, salt: &str) -> String {
+    let (start, suffix) = (format!("{name:.239}"), stable_digest(salt.as_bytes()));
+    format!("{}-kept-{suffix:.8}", start.trim_end_matches('.'))
+}
+
+/// Makes a kept PV an ordinary one, which its claim has released.
+pub fn promotion(intent: &Intent, policy: &str) -> PvPatch {
+    PvPatch {
+        finalizer: Some(policy == "Delete"),
+        reclaim_policy: Some(policy.into()),
+        claim_uid: Some(intent.claim_uid.clone()),
+        labels: vec![(names::KEPT, None)],
+        annotations: vec![(names::RETAINED_BECAUSE, None)],
+    }
+}
+
+fn csi_pv(intent: &Intent, reply: &csi::Volume, maker: &Provisioner, bytes: i64, claim_version: &str) -> Pv {
     let spec = VolumeSpec {
         capacity: [("storage".into(), Quantity { text: quantity::format(bytes) })].into(),
         source: VolumeSource {
@@ -44,7 +147,7 @@ pub fn build(
         },
         access_modes: intent.access_modes.clone(),
         claim_ref: Some(claim_reference(&intent.claim, &intent.claim_uid, claim_version)),
-        persistent_volume_reclaim_policy: intent.reclaim_policy.clone(),
+        persistent_volume_reclaim_policy: String::new(),
         storage_class_name: intent.class.clone(),
         mount_options: intent.mount_options.clone(),
         volume_mode: Some(if intent.block { "Block" } else { "Filesystem" }.into()),
@@ -53,26 +156,10 @@ pub fn build(
     };
     let metadata = Meta {
         name: intent.volume.clone(),
-        annotations: annotations(intent, plugin.map_or(maker.driver, |plugin| plugin.in_tree_name())),
-        finalizers: vec![names::VOLUME_FINALIZER.into()],
+        annotations: annotations(intent, maker.driver),
         ..Meta::default()
     };
-    let volume = Pv { metadata, spec, ..Pv::default() };
-    match plugin {
-        Some(plugin) => plugin.to_in_tree(volume).map_err(|error| error.to_string()),
-        None => Ok(volume),
-    }
-}
-
-/// For a volume that may hold someone's data.
-pub fn retained(mut volume: Pv) -> Pv {
-    if volume.has_delete_policy() {
-        let cause =
-            "it was recovered from an intent that may have outlived an earlier PV, so it may hold data";
-        volume.spec.persistent_volume_reclaim_policy = "Retain".into();
-        volume.metadata.annotations.insert(RETAINED_BECAUSE.into(), cause.into());
-    }
-    volume
+    Pv { metadata, spec, ..Pv::default() }
 }
 
 fn annotations(intent: &Intent, provisioner: &str) -> Map {

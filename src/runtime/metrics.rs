@@ -77,7 +77,15 @@ metrics!(METRICS: Metrics {
     maybe_orphaned: IntCounter = counter(
         "csi_provisioner_maybe_orphaned_volumes_total", "Volumes that may exist without a PV or an intent."),
     recovered_as_retain: IntCounter = counter(
-        "csi_provisioner_recovered_as_retain_total", "PVs saved with policy Retain because their intent was suspect."),
+        "csi_provisioner_recovered_as_retain_total", "Recovered volumes that stayed kept, for lack of proof."),
+    promoted: IntCounter = counter(
+        "csi_provisioner_promoted_volumes_total", "Recovered volumes that were reclaimed, on proof that no pod used them."),
+    kept_volumes: GaugeVec = gauges(
+        "csi_provisioner_kept_volumes", "PVs that were kept and await an operator's decision.", &["reason"]),
+    unconfirmed_volumes: Gauge = gauge(
+        "csi_provisioner_unconfirmed_volumes", "Volumes that may exist and cannot be asked for again."),
+    replayed_watches: IntCounter = counter(
+        "csi_provisioner_replayed_watches_total", "Watches opened to replay the history of recovered intents."),
     blocked_deletions: GaugeVec = gauges(
         "csi_provisioner_blocked_deletions", "PVs whose deletion is held up.", &["reason"]),
     missing_rights: Gauge = gauge("csi_provisioner_missing_required_rights", "Required rights that are denied."),

@@ -47,6 +47,12 @@ impl<K: Ord + Clone, T: Ord + Clone> Queue<K, T> {
         self.changed.raise();
     }
 
+    /// Like `wake`, but a new key queues behind first tries.
+    pub fn wake_as_retry(&self, key: K) {
+        self.schedule.borrow_mut().wake_as_retry(key, Instant::now());
+        self.changed.raise();
+    }
+
     /// Call this before looking at what the topic is about, so that no change can slip in between.
     pub fn wake_on(&self, key: &K, trigger: T) {
         self.schedule.borrow_mut().wake_on(key, trigger);
@@ -101,17 +107,17 @@ impl<K: Ord + Clone, T: Ord + Clone> Queue<K, T> {
     }
 
     /// Like `serve`, and hands each attempt what the key's last one left, until one is `Done`.
-    pub async fn serve_with_memory<M: Default, F: Future<Output = (Requeue, M)>>(
+    pub async fn serve_with_state<M: Default, F: Future<Output = (Requeue, M)>>(
         &self,
         workers: usize,
         attempt: impl Fn(K, M) -> F,
     ) {
-        let memories = RefCell::new(BTreeMap::<K, M>::new());
+        let states = RefCell::new(BTreeMap::<K, M>::new());
         let remembering = async |key: K| {
-            let memory = memories.borrow_mut().remove(&key).unwrap_or_default();
-            let (next, memory) = attempt(key.clone(), memory).await;
+            let state = states.borrow_mut().remove(&key).unwrap_or_default();
+            let (next, state) = attempt(key.clone(), state).await;
             if next != Requeue::Done {
-                memories.borrow_mut().insert(key, memory);
+                states.borrow_mut().insert(key, state);
             }
             next
         };

@@ -94,6 +94,12 @@ impl<K: Ord + Clone, T: Ord + Clone> Schedule<K, T> {
         if failures == 0 { &mut self.first_tries } else { &mut self.retries }.push_back(key);
     }
 
+    pub fn wake_as_retry(&mut self, key: K, now: Instant) {
+        let asleep = || Entry { state: State::Asleep { until: now }, failures: 1, triggers: Vec::new() };
+        self.entries.entry(key.clone()).or_insert_with(asleep);
+        self.wake(key, now);
+    }
+
     /// Lasts until the key's next attempt begins.
     pub fn wake_on(&mut self, key: &K, trigger: T) {
         if let Some(entry) = self.entries.get_mut(key)

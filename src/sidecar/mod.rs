@@ -19,9 +19,9 @@ use tokio_util::sync::CancellationToken;
 use crate::cluster::election::Identity;
 use crate::cluster::{Api, Backend, Client};
 use crate::controller::capacity::{self, Publisher};
-use crate::controller::context::{Clients, Context, clear_gauges};
+use crate::controller::context::{Clients, Context, gauges};
 use crate::driver::{Driver, Endpoint};
-use crate::journal::Legacy;
+use crate::journal::page::Record;
 use crate::model::Key;
 use crate::model::config::Config;
 use crate::runtime::health::Health;
@@ -50,7 +50,8 @@ pub struct Sidecar {
     pub stop: CancellationToken,
     cx: RefCell<Weak<Context>>,
     publisher: RefCell<Weak<Publisher>>,
-    legacy: RefCell<Legacy>,
+    /// Requests that the last leader term sent, and could not store.
+    unstored: RefCell<Vec<Record>>,
 }
 
 /// Why a spell of work has ended.
@@ -64,13 +65,13 @@ enum End {
 
 impl Sidecar {
     pub fn new(config: Config, environment: Environment) -> Self {
-        let (health, stop, cx, publisher, legacy) = Default::default();
-        Self { config: Rc::new(config), environment, health, stop, cx, publisher, legacy }
+        let (health, stop, cx, publisher, unstored) = Default::default();
+        Self { config: Rc::new(config), environment, health, stop, cx, publisher, unstored }
     }
 
     /// Brings the gauges up to date, for a scrape.
     pub fn measure(&self) {
-        self.cx.borrow().upgrade().map_or_else(clear_gauges, |cx| cx.measure());
+        self.cx.borrow().upgrade().map_or_else(gauges::clear_gauges, |cx| gauges::measure(&cx));
         if self.config.capacity.is_some() {
             capacity::measure(self.publisher.borrow().upgrade().as_deref());
         }

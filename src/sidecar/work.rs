@@ -12,8 +12,7 @@ use super::{End, Sidecar};
 use crate::cluster::election::{Elector, Epoch};
 use crate::cluster::status::Status;
 use crate::controller::capacity::{self, Publisher};
-use crate::controller::claim::release;
-use crate::controller::context::{self, Clients, Context};
+use crate::controller::context::{Clients, Context, changes, watches};
 use crate::controller::{claim, volume};
 use crate::journal;
 use crate::runtime::metrics::METRICS;
@@ -38,7 +37,7 @@ impl Sidecar {
     ) -> End {
         let cx = Rc::new(Context::new(clients.clone(), leadership.as_ref().map(|held| held.epoch.clone())));
         let elector = leadership.map(|held| held.elector);
-        cx.journal.inherit(self.legacy.take());
+        cx.journal.inherit(self.unstored.take());
         self.cx.replace(Rc::downgrade(&cx));
         METRICS.active.set(1.0);
 
@@ -46,7 +45,7 @@ impl Sidecar {
             biased;
             cause = deposed => End::Deposed(cause),
             () = clients.driver.until_capabilities_are_not(&clients.capabilities) => End::CapabilitiesChanged,
-            later = cx.journal.keep(&clients.api, &clients.health, self.config.journal) => {
+            later = journal::writer::run(&cx.journal, &clients.api, &clients.health, self.config.journal) => {
                 if let Some(elector) = elector {
                     elector.outranked_by.replace(Some(later));
                 }
@@ -56,15 +55,15 @@ impl Sidecar {
             never = run_all(self.upkeep(&cx, elector)) => match never {},
         };
 
-        let legacy = cx.journal.legacy();
-        for record in &legacy.unstored {
+        let unstored = cx.journal.unstored();
+        for record in unstored.iter().filter(|record| record.status.unconfirmed.is_none()) {
             clients.warn_of_orphan(
                 &record.intent,
                 "work stopped while its request was unsettled, and the journal lacks it",
             );
         }
-        self.legacy.replace(legacy);
-        for part in [journal::HEALTH_PART, context::HEALTH_PART, capacity::HEALTH_PART] {
+        self.unstored.replace(unstored);
+        for part in [journal::HEALTH_PART, watches::HEALTH_PART, capacity::HEALTH_PART] {
             clients.health.set(part, None);
         }
         end
@@ -76,14 +75,21 @@ impl Sidecar {
         let status =
             Status::new(&clients.config, &clients.capabilities, &self.environment.hostname, election);
         let mut tasks = vec![
-            cx.watch().boxed_local(),
-            cx.relay().boxed_local(),
+            watches::watch(cx).boxed_local(),
+            changes::forward(cx).boxed_local(),
+            journal::unconfirmed::move_to_lease(
+                &cx.journal,
+                &clients.api,
+                clients.owner(),
+                &clients.config.lease_namespace,
+            )
+            .boxed_local(),
             status.publish(&clients.api, &clients.config.lease_namespace, &clients.health).boxed_local(),
         ];
         if let Some(interval) =
             clients.config.snapshot_sweep_interval.filter(|_| clients.capabilities.snapshots)
         {
-            tasks.push(release::sweep(cx, interval).boxed_local());
+            tasks.push(claim::source::sweep(cx, interval).boxed_local());
         }
         if let (Some(settings), Some(client)) = (&clients.config.capacity, &self.environment.capacity) {
             let publisher = Rc::new(Publisher::new(cx.clone(), settings.clone(), client.clone()));
@@ -97,7 +103,7 @@ impl Sidecar {
         let workers = [
             claim::serve(cx).boxed_local(),
             volume::serve(cx).boxed_local(),
-            release::serve(cx).boxed_local(),
+            claim::source::serve(cx).boxed_local(),
         ];
         let deadline = async {
             self.stop.cancelled().await;

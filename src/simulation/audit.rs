@@ -199,7 +199,7 @@ impl Audit {
             (world.store.all::<Pv>(), stored_intents(world), world.cloud.disks.borrow());
         let stall = |what: &str, name: &str| Err(Promise::NothingStalls.broken(format!("{what} {name}")));
         let is_rightly_parked =
-            |it: &Record| it.status.parked.is_some() && (it.status.suspect || self.had_class_change.get());
+            |it: &Record| it.status.parked.is_some() && (it.status.refused || self.had_class_change.get());
         if let Some(record) = intents.iter().find(|record| !is_rightly_parked(record)) {
             return stall("the intent for", &record.intent.volume);
         }

@@ -14,7 +14,8 @@ use crate::cli::report::words::{age, quoted};
 use crate::cli::report::{Finding, Report, Who, kubectl};
 use crate::cluster::{ApiResult, Scope};
 use crate::model::{Attachment, Claim, Key, Node, Pv, Reason, names};
-use crate::plan::ownership::{Action, Ownership};
+use crate::plan::deletion::{self, Action};
+use crate::plan::ownership::Ownership;
 
 struct PvState {
     now: Timestamp,
@@ -73,7 +74,7 @@ fn judge(state: &PvState) -> Report {
     let summary = format!("{name} is {phase}, with reclaim policy {policy}");
     let deleted = volume.metadata.deletion_timestamp.map(|time| now.as_second() - time.seconds);
     let ownership = Ownership::new(driver_of(volume), None, None);
-    let action = ownership.action(volume);
+    let action = deletion::action(&ownership, volume);
     if deleted.is_none() && action != Some(Action::Delete) {
         return at_rest(volume, &summary).into();
     }
@@ -217,7 +218,7 @@ fn finalizer(finalizer: &str, volume: &Pv, action: Option<Action>) -> Finding {
         }
         (names::VOLUME_FINALIZER, _) => {
             let leak = format!("removing it by hand would leak {}", disk_of(volume));
-            if action != Some(Action::Explain) {
+            if action != Some(Action::WarnNotReleased) {
                 return waiting(&format!("the deletion of the volume; {leak}"));
             }
             let message = awaits(&format!("a release that will not come, since the PV is {phase}; {leak}"));

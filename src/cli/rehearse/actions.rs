@@ -42,28 +42,28 @@ impl Verb {
 }
 
 impl Action {
-    pub fn for_claim(claim: &Key, preview: claim::Preview) -> Option<Self> {
+    pub fn for_claim(claim: &Key, preview: claim::DryRun) -> Option<Self> {
         let object = claim.to_string();
         match preview {
-            claim::Preview::Request(intent, parameters) => Some(Self::create(object, &intent, &parameters)),
-            claim::Preview::Reschedule(cause) => Some(Self::because(Verb::Reschedule, object, cause)),
-            claim::Preview::Waits(cause) => Some(Self::because(Verb::Wait, object, cause)),
-            claim::Preview::Nothing => None,
+            claim::DryRun::Request(intent, parameters) => Some(Self::create(object, &intent, &parameters)),
+            claim::DryRun::Reschedule(cause) => Some(Self::because(Verb::Reschedule, object, cause)),
+            claim::DryRun::Waits(cause) => Some(Self::because(Verb::Wait, object, cause)),
+            claim::DryRun::Nothing => None,
         }
     }
 
-    pub fn for_volume(name: &str, preview: volume::Preview) -> Option<Self> {
+    pub fn for_volume(name: &str, preview: volume::DryRun) -> Option<Self> {
         let object = format!("pv/{name}");
         match preview {
-            volume::Preview::Delete(id) => {
+            volume::DryRun::Delete(id) => {
                 let kept = || "but not its volume, which another PV also stands for".into();
                 let details = vec![id.as_ref().map_or_else(kept, |id| format!("and its volume {id}"))];
                 Some(Self { verb: Verb::Delete, object, details, fields: json!({"volumeId": id}) })
             }
-            volume::Preview::Waits(cause) => {
+            volume::DryRun::Waits(cause) => {
                 Some(Self::because(Verb::Wait, object, format!("to be deleted: {cause}")))
             }
-            volume::Preview::Nothing => None,
+            volume::DryRun::Nothing => None,
         }
     }
 

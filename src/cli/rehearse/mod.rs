@@ -20,7 +20,7 @@ use super::options::{self, Common};
 use crate::cli::report::{Finding, Report};
 use crate::cli::{self, Exit};
 use crate::cluster::Api;
-use crate::controller::context::{Clients, Context};
+use crate::controller::context::{Clients, Context, watches};
 use crate::controller::{claim, volume};
 use crate::driver::Endpoint;
 use crate::model::config::{Config, JournalMode};
@@ -71,7 +71,7 @@ async fn rehearse(common: &Common, config: Config, env: Env<'_>) -> Result<Repor
     let cx = Context::new(Rc::new(clients), None);
     let clients = &cx.clients;
     let upkeep = [
-        cx.watch().boxed_local(),
+        watches::watch(&cx).boxed_local(),
         clients.permissions.maintain(&clients.api, &clients.health, false).boxed_local(),
     ];
     let actions = tokio::select! {
@@ -84,8 +84,8 @@ async fn rehearse(common: &Common, config: Config, env: Env<'_>) -> Result<Repor
 }
 
 async fn actions(cx: &Context) -> Result<Vec<Action>, String> {
-    while !cx.followed_watchers().all(|feed| feed.is_current()) {
-        cx.followed_watchers().find_map(|feed| feed.last_error()).map_or(Ok(()), Err)?;
+    while !watches::followed_watchers(cx).all(|feed| feed.is_current()) {
+        watches::followed_watchers(cx).find_map(|feed| feed.last_error()).map_or(Ok(()), Err)?;
         sleep(POLL).await;
     }
     let (claims, volumes) = {
@@ -93,12 +93,12 @@ async fn actions(cx: &Context) -> Result<Vec<Action>, String> {
         (Vec::from_iter(cache.claims.rows().map(|row| row.claim.clone())), cache.volumes.with_actions())
     };
     let claims = claims.into_iter().map(async |claim| {
-        let preview = claim::preview(cx, claim.metadata.uid.as_str().into()).await;
+        let preview = claim::dry_run(cx, claim.metadata.uid.as_str().into()).await;
         Action::for_claim(&claim.metadata.key(), preview)
     });
     let volumes = volumes
         .into_iter()
-        .map(async |name| Action::for_volume(&name, volume::preview(cx, name.clone()).await));
+        .map(async |name| Action::for_volume(&name, volume::dry_run(cx, name.clone()).await));
     let previews = claims.map(FutureExt::boxed_local).chain(volumes.map(FutureExt::boxed_local));
     Ok(stream::iter(previews)
         .buffer_unordered(PREVIEWS_AT_ONCE)

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use k8s_openapi::jiff::Timestamp;
 
 use crate::cluster::backend::Event;
+use crate::model::digest;
 use crate::model::{Key, Reference};
-use crate::runtime::digest;
 
 const BURST: f64 = 25.0;
 const SECONDS_PER_FURTHER_EVENT: f64 = 300.0;

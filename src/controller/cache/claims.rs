@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use tokio::time::Instant;
 
-use super::table::Table;
+use super::Table;
 use crate::model::Reason;
 use crate::model::{Claim, names};
 use crate::plan::ownership::Ownership;
@@ -32,7 +32,7 @@ pub struct ClaimChange {
 #[derive(Default)]
 pub struct Claims {
     rows: Table<CachedClaim>,
-    readers: BTreeMap<Source, BTreeSet<Rc<str>>>,
+    dependents: BTreeMap<Source, BTreeSet<Rc<str>>>,
 }
 
 fn source_in_use(claim: &Claim) -> Option<Source> {
@@ -95,14 +95,14 @@ impl Claims {
             change.annotations_changed = old.claim.metadata.annotations != new.metadata.annotations;
         }
         match (old.and_then(|old| source_in_use(&old.claim).zip(Some(old.claim))), source) {
-            (_, Some(source)) => _ = self.readers.entry(source).or_default().insert(uid.into()),
+            (_, Some(source)) => _ = self.dependents.entry(source).or_default().insert(uid.into()),
             (Some((source, claim)), None) => {
                 if self
-                    .readers
+                    .dependents
                     .get_mut(&source)
-                    .is_some_and(|readers| readers.remove(uid) && readers.is_empty())
+                    .is_some_and(|dependents| dependents.remove(uid) && dependents.is_empty())
                 {
-                    self.readers.remove(&source);
+                    self.dependents.remove(&source);
                 }
                 change.released =
                     Some((source, claim.provisioner().is_some_and(|name| ownership.answers_to(name))));
@@ -128,8 +128,8 @@ impl Claims {
         }
     }
 
-    pub fn readers(&self, source: &Source) -> impl Iterator<Item = &CachedClaim> {
-        self.readers.get(source).into_iter().flatten().filter_map(|uid| self.rows.get(uid))
+    pub fn dependents(&self, source: &Source) -> impl Iterator<Item = &CachedClaim> {
+        self.dependents.get(source).into_iter().flatten().filter_map(|uid| self.rows.get(uid))
     }
 
     pub fn rows(&self) -> impl Iterator<Item = &CachedClaim> {

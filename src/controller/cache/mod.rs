@@ -1,21 +1,98 @@
 //! What we keep of the cluster: records that can lead to work, and digests of the rest. Pure.
 
-mod attachments;
 mod claims;
-mod classes;
 mod nodes;
-mod table;
 mod volumes;
 
-pub use attachments::Attachments;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
 pub use claims::CachedClaim;
 pub use nodes::Nodes;
+pub use volumes::Attachments;
+
+use crate::model::{Class, Meta};
 
 #[derive(Default)]
 pub struct Cache {
     pub claims: claims::Claims,
     pub volumes: volumes::Volumes,
-    pub classes: classes::Classes,
+    pub classes: Classes,
     pub attachments: Attachments,
     pub nodes: Nodes,
+}
+
+/// Every StorageClass. There are few, and a PV of ours may name any of them.
+#[derive(Default)]
+pub struct Classes(Table<Rc<Class>>);
+
+impl Classes {
+    pub fn begin_list(&mut self) {
+        self.0.begin_list();
+    }
+
+    pub fn vanished(&self) -> Vec<Rc<str>> {
+        self.0.vanished()
+    }
+
+    /// `None` if the class is gone. Says whether anything that decides our work has changed.
+    pub fn set(&mut self, name: &str, class: Option<Class>) -> bool {
+        let new = class.map(|class| {
+            let Meta { name, uid, .. } = class.metadata;
+            Rc::new(Class { metadata: Meta { name, uid, ..Meta::default() }, ..class })
+        });
+        self.0.set(name, new.clone()) != new
+    }
+
+    pub fn get(&self, name: &str) -> Option<Rc<Class>> {
+        self.0.get(name).cloned()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Rc<Class>> {
+        self.0.iter().map(|(_, class)| class)
+    }
+}
+
+/// A map that can tell, at the end of a list, which entries the list did not have.
+struct Table<V> {
+    rows: BTreeMap<Rc<str>, (V, u32)>,
+    list: u32,
+}
+
+impl<V> Default for Table<V> {
+    fn default() -> Self {
+        Self { rows: BTreeMap::new(), list: 0 }
+    }
+}
+
+impl<V> Table<V> {
+    fn begin_list(&mut self) {
+        self.list = self.list.wrapping_add(1);
+    }
+
+    /// The keys that were not put since `begin_list`.
+    fn vanished(&self) -> Vec<Rc<str>> {
+        self.rows.iter().filter(|(_, (_, list))| *list != self.list).map(|(key, _)| key.clone()).collect()
+    }
+
+    /// `None` removes the row. Returns the old value.
+    fn set(&mut self, key: &str, value: Option<V>) -> Option<V> {
+        let old = match value {
+            Some(value) => self.rows.insert(key.into(), (value, self.list)),
+            None => self.rows.remove(key),
+        };
+        old.map(|(value, _)| value)
+    }
+
+    fn get(&self, key: &str) -> Option<&V> {
+        self.rows.get(key).map(|(value, _)| value)
+    }
+
+    fn get_mut(&mut self, key: &str) -> Option<&mut V> {
+        self.rows.get_mut(key).map(|(value, _)| value)
+    }
+
+    fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &V)> {
+        self.rows.iter().map(|(key, (value, _))| (&**key, value))
+    }
 }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use super::table::Table;
+use super::Table;
 use crate::model::Map;
 use crate::plan::topology::{self, Segment, Segments};
 

@@ -1,13 +1,14 @@
 //! The PVs that need something done, and a few bytes for each of the rest.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use super::table::Table;
-use crate::model::{Pv, names};
+use super::Table;
+use crate::model::{Attachment, Pv, digest, names};
+use crate::plan::deletion::{self, Action};
 use crate::plan::disk::VolumeHandle;
-use crate::plan::ownership::{Action, Ownership};
-use crate::runtime::digest;
+use crate::plan::ownership::Ownership;
+use crate::plan::volume::Kept;
 
 #[derive(Default)]
 pub struct Volumes {
@@ -15,7 +16,8 @@ pub struct Volumes {
     /// Digests of a disk and of the name of a PV that stands for it. A match is only a reason to look closer.
     disks: BTreeSet<(u32, u32)>,
     actions: Table<Task>,
-    was_listed: bool,
+    /// By the digest of the name.
+    kept: BTreeMap<u64, Kept>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -31,12 +33,11 @@ fn disk_entry(volume: &Pv, driver: &str) -> Option<(u32, u32)> {
 }
 
 impl Volumes {
-    /// Says whether there has been a list before.
-    pub fn begin_list(&mut self) -> bool {
+    pub fn begin_list(&mut self) {
         self.names.clear();
         self.disks.clear();
         self.actions.begin_list();
-        std::mem::replace(&mut self.was_listed, true)
+        self.kept.clear();
     }
 
     /// Returns the PVs that have a chore, or had one until now.
@@ -52,19 +53,27 @@ impl Volumes {
     pub fn put(&mut self, volume: &Pv, ownership: &Ownership, may_patch: bool) -> bool {
         self.note_name(&volume.metadata.name);
         self.disks.extend(disk_entry(volume, &ownership.driver));
-        let action = ownership.action(volume).filter(|action| may_patch || *action != Action::AddFinalizer);
+        let action =
+            deletion::action(ownership, volume).filter(|action| may_patch || *action != Action::AddFinalizer);
         let meta = &volume.metadata;
+        match Kept::of(volume).filter(|_| ownership.owns(volume) && ownership.reaches(volume) != Ok(false)) {
+            Some(kept) => self.kept.insert(digest(&meta.name), kept),
+            None => self.kept.remove(&digest(&meta.name)),
+        };
         let secret =
             [names::DELETION_SECRET_NAME, names::DELETION_SECRET_NAMESPACE].map(|key| meta.annotation(key));
         let zones = Vec::from_iter(meta.labels.iter().filter(|(key, _)| key.ends_with("kubernetes.io/zone")));
-        let task = action
-            .map(|action| Task { action, inputs: digest((&meta.uid, secret, zones, volume.class_name())) });
+        let task = action.map(|action| Task {
+            action,
+            inputs: digest((&meta.uid, secret, zones, volume.class_name(), volume.claim_uid())),
+        });
         self.actions.set(&volume.metadata.name, task) != task
     }
 
     /// Says whether the PV had a chore.
     pub fn remove(&mut self, volume: &Pv, driver: &str) -> bool {
         self.names.remove(&digest(&volume.metadata.name));
+        self.kept.remove(&digest(&volume.metadata.name));
         if let Some(entry) = disk_entry(volume, driver) {
             self.disks.remove(&entry);
         }
@@ -85,11 +94,50 @@ impl Volumes {
             .is_some_and(|own| self.disks.range((own.0, 0)..=(own.0, u32::MAX)).any(|entry| *entry != own))
     }
 
+    pub fn count_kept(&self, kept: Kept) -> usize {
+        self.kept.values().filter(|each| **each == kept).count()
+    }
+
     pub fn action(&self, name: &str) -> Option<Action> {
         self.actions.get(name).map(|task| task.action)
     }
 
     pub fn with_actions(&self) -> Vec<Rc<str>> {
         self.actions.iter().map(|(name, _)| name.into()).collect()
+    }
+}
+
+/// Which PVs are attached, and where.
+#[derive(Default)]
+pub struct Attachments {
+    /// From digests of the PV's and the attachment's names to the node.
+    attached: BTreeMap<(u64, u64), Rc<String>>,
+    nodes: BTreeSet<Rc<String>>,
+}
+
+fn key(attachment: &Attachment) -> Option<(u64, u64)> {
+    Some((digest(attachment.spec.source.persistent_volume_name.as_ref()?), digest(&attachment.metadata.name)))
+}
+
+impl Attachments {
+    pub fn put(&mut self, attachment: Attachment) {
+        let Some(key) = key(&attachment) else { return };
+        let name = attachment.spec.node_name;
+        let node = self.nodes.get(&name).cloned().unwrap_or_else(|| Rc::new(name));
+        self.nodes.insert(node.clone());
+        self.attached.insert(key, node);
+    }
+
+    pub fn remove(&mut self, attachment: &Attachment) {
+        let node = key(attachment).and_then(|key| self.attached.remove(&key));
+        // The set's own reference and this one.
+        if let Some(node) = node.filter(|node| Rc::strong_count(node) == 2) {
+            self.nodes.remove(&node);
+        }
+    }
+
+    pub fn node_of(&self, volume: &str) -> Option<&str> {
+        let volume = digest(volume);
+        self.attached.range((volume, 0)..=(volume, u64::MAX)).next().map(|(_, node)| node.as_str())
     }
 }

@@ -10,7 +10,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use super::object::Published;
 use super::wanted::Pair;
 use crate::model::StorageCapacity;
-use crate::runtime::digest;
+use crate::model::digest;
 
 /// Far more deletions than can overtake one reply.
 const TOMBSTONES: usize = 256;

@@ -62,7 +62,7 @@ impl Publisher {
         let metrics = self.cx.clients.config.node.is_none().then(|| QueueMetrics::new("csitopology"));
         self.changed.until(|| self.feed.is_listed()).await;
         loop {
-            let (changed, began) = (self.cx.usage.layout_changed.raised(), Instant::now());
+            let (changed, began) = (self.cx.capacity_changes.layout_changed.raised(), Instant::now());
             if let Some(wanted) = self.survey() {
                 self.want(Rc::new(wanted));
             }
@@ -112,7 +112,7 @@ impl Publisher {
 
     pub(super) async fn follow_usage(&self) {
         loop {
-            let (classes, segments) = self.cx.usage.changes().await;
+            let (classes, segments) = self.cx.capacity_changes.changes().await;
             let Some(wanted) = self.wanted() else { continue };
             segments
                 .iter()

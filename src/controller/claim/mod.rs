@@ -1,171 +1,583 @@
-//! A claim's way to its PV, as a `Stage` with one step function.
+//! A claim's life, from pending to its PV.
 //!
 //! ```text
-//! Examine ──► Record ──► Call ──► Save
-//!  │  └► Recover ─┘        ├────► Discard
-//!  └───────────────────────┴────► Reschedule
+//! Check ──────► Record ──► Create ──► Finish
+//!  │ └► Recover ──┘          │
+//!  └─────────────────────────┴──────► Reschedule
 //! ```
 //!
-//! A step that cannot go on returns a `Hold`. From `Record` on there is an intent, and the next attempt resumes at
-//! the same stage, whatever has become of the claim.
+//! Each step returns the next stage, or the `Wait` that ends this pass. From `Record` on there is an intent, which
+//! keeps the work going whatever becomes of the claim. The next pass begins at `Check`, unless a volume is in hand.
 
-mod call;
-mod examine;
-mod hold;
-mod orphan;
-mod pause;
-mod pin;
-mod prepare;
-mod preview;
-mod race;
-mod record;
-mod recover;
-pub mod release;
+mod inputs;
+mod intents;
+mod node;
 mod report;
-mod require;
-mod reschedule;
-mod settle;
-mod source;
+pub mod source;
 
+use std::cell::Cell;
 use std::rc::Rc;
+use std::time::Duration;
 
-use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use self::hold::Hold;
-use self::pin::Pin;
-pub use self::preview::{Preview, preview};
-use self::race::Race;
-use crate::controller::context::{Clients, Context, Trigger};
-use crate::journal::IntentId;
-use crate::model::csi;
-use crate::model::{Claim, Pv};
-use crate::plan::intent::Intent;
+use self::inputs::{Prepared, Purpose};
+use self::intents::{Request, Requests};
+use crate::cluster::ErrorKind;
+use crate::controller::context::delete::{self, Grounds, NotDeleted};
+use crate::controller::context::{Context, FoundPvs, Trigger, Wait, history};
+use crate::journal::{Closing, IntentId, StoreResult};
+use crate::model::config::JournalMode;
+use crate::model::{CallError, Claim, Class, Kind, Pv, PvPatch, Reason, names};
+use crate::plan::intent::{Intent, Parameters};
+use crate::plan::outcome::{self, Failure};
+use crate::plan::proof::Lacking;
+use crate::plan::recovery::{self, Decision, Facts};
+use crate::plan::safeguard::Safeguard;
+use crate::plan::source::Content;
+use crate::plan::volume::{self, CreatedVolume, Provisioner};
 use crate::runtime::Requeue;
 
-#[derive(Default)]
+/// A first call that takes no longer is quick: the cache is then trusted, as the Go sidecar trusts its own.
+const QUICK: Duration = Duration::from_secs(10);
+/// For how long a gap in the history may yet close: while the watches are healthy, and while they are not.
+const PATIENCE: [Duration; 2] = [Duration::from_secs(12), Duration::from_mins(2)];
+
+/// The claim has its PV, and is the PV controller's to bind.
+const SERVED: Wait = Wait::quiet(Reason::Binding, Requeue::Done);
+/// Nothing is asked of us unless the claim changes.
+const NOT_OURS: Wait = Wait::quiet(Reason::Elsewhere, Requeue::Done);
+/// The same, or unless its class is made anew.
+const NOT_BY_THIS_CLASS: Wait = Wait::quiet(Reason::Elsewhere, Requeue::IDLE);
+/// The cache is behind, and will ask for another pass when it has caught up.
+const OVERTAKEN: Wait = Wait::quiet(Reason::Queued, Requeue::Retry);
+
+type Uid = Rc<str>;
+type Step = Result<Stage, Wait>;
+
+#[derive(Clone)]
 enum Stage {
-    #[default]
-    Examine,
-    /// The journal has an intent that this spell of work did not open.
-    Recover(IntentId, Rc<Intent>),
-    /// Nothing is sent until the intent is stored.
-    Record(Rc<Pin>),
-    Call(Rc<Pin>),
-    Save(Rc<Pin>, Rc<Made>),
-    /// The driver has made a volume that the claim cannot use, for this reason.
-    Discard(Rc<Pin>, Rc<csi::Volume>, String),
-    /// The selected node will not do, for this reason.
-    Reschedule(String, String),
-    /// No intent is open, and the next attempt starts afresh.
-    Ended(Hold),
+    Check,
+    /// The claim has an intent whose request was sent before, by this process or another.
+    Recover(IntentId),
+    Record(Rc<Request>),
+    Create(Rc<Request>),
+    Finish(Rc<Returned>),
+    /// The selected node will not do.
+    Reschedule {
+        node: String,
+        cause: String,
+    },
 }
 
-struct Made {
-    reply: csi::Volume,
-    volume: Pv,
-}
-
-/// What is remembered of a claim between attempts.
+/// What one pass over a claim leaves for the next.
 #[derive(Default)]
-struct Memory {
-    stage: Stage,
-    race: Race,
-    /// A request that went unanswered and then got a final error. CSI does not promise that it left no volume.
-    unaccounted: Option<Rc<Intent>>,
+struct State {
+    requests: Requests,
+    returned: Option<Rc<Returned>>,
+    binding: node::ImmediateBinding,
 }
 
-/// What only one attempt may do at a time.
-#[derive(Default)]
-struct Turns {
-    /// Asking for one PV by name before all are listed.
-    lookup: Mutex<()>,
-    /// Writing this node's name on a claim.
-    bid: Mutex<()>,
+/// A volume that the driver has returned, and how far `finish` has come with it.
+struct Returned {
+    request: Rc<Request>,
+    volume: CreatedVolume,
+    /// The call was the first, and quick, and nothing has failed since.
+    is_quick: Cell<bool>,
+    is_name_taken: Cell<bool>,
+    /// We have sent the write that gives the volume an ordinary PV, whatever its outcome.
+    may_have_pv: Cell<bool>,
+    is_kept: Cell<bool>,
+    may_be_deleted: Cell<bool>,
+    gap_since: Cell<Option<Instant>>,
 }
 
-struct Attempt<'a> {
-    cx: &'a Context,
-    clients: &'a Clients,
-    turns: &'a Turns,
-    uid: Rc<str>,
-    /// As it was when the attempt began. `None` if it is gone, bound or not ours.
-    claim: Option<Rc<Claim>>,
-    /// The intent last worked on, which names the claim when that is gone.
-    intent: Option<Rc<Intent>>,
-    began: Instant,
-    memory: Memory,
-}
-
-/// Returns once the queue is closed and the running attempts have ended.
+/// Returns once the queue is closed and the running passes have ended.
 pub async fn serve(cx: &Context) {
-    let turns = Turns::default();
-    let attempt = async |uid: Rc<str>, memory: Memory| {
-        let mut attempt = Attempt::new(cx, &turns, uid, memory);
-        (attempt.run().await, attempt.memory)
-    };
-    cx.claims.serve_with_memory(cx.clients.config.workers, &attempt).await;
+    let pass = async |uid: Uid, mut state: State| (reconcile(cx, &uid, &mut state).await, state);
+    cx.claims.serve_with_state(cx.clients.config.workers, &pass).await;
 }
 
-impl<'a> Attempt<'a> {
-    fn new(cx: &'a Context, turns: &'a Turns, uid: Rc<str>, memory: Memory) -> Self {
-        let claim = cx.cache.borrow().claims.wanted(&uid).map(|row| row.claim.clone());
-        Self { cx, clients: &cx.clients, turns, uid, claim, intent: None, began: Instant::now(), memory }
+/// Steps until one waits, then reports once.
+async fn reconcile(cx: &Context, uid: &Uid, state: &mut State) -> Requeue {
+    let (_defer_events, began) = (cx.clients.events.right_of_way(), Instant::now());
+    let mut stage = state.returned.take().map_or(Stage::Check, Stage::Finish);
+    if matches!(stage, Stage::Check) {
+        intents::warn_of_dropped(cx, uid, &mut state.requests).await;
     }
-
-    async fn run(&mut self) -> Requeue {
-        let _right_of_way = self.clients.events.right_of_way();
-        let mut stage = std::mem::take(&mut self.memory.stage);
-        let hold = loop {
-            if let Some(intent) = stage.intent() {
-                self.intent = Some(intent.clone());
-            }
-            match self.step(&stage).await {
-                Ok(next) => stage = next,
-                Err(hold) => break hold,
-            }
+    let subject = report::Subject::of(cx, uid, state.requests.any_intent());
+    let wait = loop {
+        let step = match &stage {
+            Stage::Check => check(cx, uid, state).await,
+            Stage::Recover(id) => recover(cx, uid, id, &mut state.requests).await,
+            Stage::Record(request) => record(cx, uid, request, &mut state.requests).await,
+            Stage::Create(request) => create(cx, uid, request, &mut state.requests).await,
+            Stage::Finish(returned) => finish(cx, uid, returned, began).await,
+            Stage::Reschedule { node, cause } => Err(node::reschedule(cx, uid, node, cause).await),
         };
-        self.doubt_capacity(&stage, &hold);
-        self.memory.stage = self.pause(stage, &hold);
-        self.report(hold)
+        match step {
+            Ok(next) => stage = next,
+            Err(wait) => break wait,
+        }
+    };
+    match &stage {
+        // A request is fixed only from its first sending. Until then it should follow the claim.
+        Stage::Record(request) | Stage::Create(request) if !request.is_sent() => {
+            cx.journal.close(&request.id, Closing::NothingMade);
+        }
+        // A rejected volume may be gone by the next pass, and its id another's, so the driver is asked again first.
+        Stage::Finish(returned)
+            if returned.request.is_open() && (returned.is_kept.get() || !returned.may_be_deleted.get()) =>
+        {
+            returned.is_quick.set(false);
+            state.returned = Some(returned.clone());
+        }
+        _ => {}
     }
+    let suggests_no_room = wait.reason == Reason::DriverError
+        || state.returned.is_some()
+        || matches!(stage, Stage::Reschedule { .. });
+    let requeue = intents::end_pass(cx, uid, &mut state.requests, wait.requeue);
+    report::outcome(cx, &subject, wait, state.returned.is_some(), suggests_no_room);
+    requeue
+}
 
-    async fn step(&mut self, stage: &Stage) -> Result<Stage, Hold> {
-        match stage {
-            Stage::Examine => self.examine().await,
-            Stage::Recover(ticket, intent) => self.recover(ticket, intent).await,
-            Stage::Record(pin) => self.record(pin).await,
-            Stage::Call(pin) => self.call(pin).await,
-            Stage::Save(pin, made) => self.save(pin, made).await,
-            Stage::Discard(pin, reply, cause) => self.discard(pin, reply, cause).await,
-            Stage::Reschedule(node, cause) => Err(self.reschedule(node, cause).await),
-            Stage::Ended(hold) => Err(hold.clone()),
+/// Whether the claim needs a volume from us now. If so, opens an intent.
+async fn check(cx: &Context, uid: &Uid, state: &mut State) -> Step {
+    if let Some(id) = cx.journal.current(uid) {
+        return Ok(Stage::Recover(id));
+    }
+    intents::conclude_if_claim_is_over(cx, uid, &mut state.requests).await?;
+    let (claim, class) = inputs::claim_and_class(cx, uid)?;
+    if let Some(deployment) = node::awaits_immediate_binding(cx, &claim) {
+        return Err(node::immediate_binding(cx, uid, deployment, &claim, &class, &mut state.binding).await);
+    }
+    inputs::check_pending(cx, uid, &claim, &class).await?;
+    check_ready(cx, uid)?;
+
+    report::provisioning(cx, &claim);
+    let prepared = match plan(cx, uid, &claim, &class, Purpose::Send).await? {
+        Plan::Populator => return Err(report::populator(cx, &claim)),
+        Plan::Reschedule { node, cause } => return Ok(Stage::Reschedule { node, cause }),
+        Plan::Request(prepared) => prepared,
+    };
+    prepared.cautions.iter().for_each(|caution| report::caution(cx, &prepared.intent, caution));
+    Ok(Stage::Record(intents::open(cx, uid, *prepared, class, &mut state.requests).await?))
+}
+
+/// A volume that is started now can be made, recorded and saved.
+fn check_ready(cx: &Context, uid: &Uid) -> Result<(), Wait> {
+    let permissions = &cx.clients.permissions;
+    if !permissions.are_basics_asked() {
+        cx.claims.wake_on(uid, Trigger::Permissions);
+        return Err(Wait::quiet(Reason::Queued, Requeue::IDLE));
+    }
+    if cx.journal.is_loading() {
+        return Err(Wait::quiet(Reason::Journal, Requeue::IDLE));
+    }
+    if permissions.lacks("create", Kind::Pv) {
+        let warning = "the provisioner may not create persistentvolumes, so it starts no volume; its administrator \
+                       can get the missing rule from `csi-provisioner doctor`";
+        return Err(Wait::failed(Reason::Permissions, warning).then(Requeue::IDLE));
+    }
+    if let Some(cause) = cx.journal.availability().outage() {
+        do_without_journal(cx, cause)?;
+    }
+    inputs::connection(cx, uid).map(drop)
+}
+
+fn do_without_journal(cx: &Context, cause: &str) -> Result<(), Wait> {
+    if cx.clients.config.journal != JournalMode::Required {
+        return Ok(());
+    }
+    let warning =
+        format!("no volume is started, since --journal=required and the journal is out of use: {cause}");
+    Err(Wait::polled(Reason::Journal, warning))
+}
+
+enum Plan {
+    Populator,
+    Reschedule { node: String, cause: String },
+    Request(Box<Prepared>),
+}
+
+async fn plan(
+    cx: &Context,
+    uid: &Uid,
+    claim: &Claim,
+    class: &Rc<Class>,
+    purpose: Purpose,
+) -> Result<Plan, Wait> {
+    let content = source::content(cx, claim).await?;
+    if content == Content::Populator {
+        return Ok(Plan::Populator);
+    }
+    if let Some((node, cause)) = node::is_gone(cx, uid, claim).await? {
+        return Ok(Plan::Reschedule { node, cause });
+    }
+    Ok(Plan::Request(Box::new(inputs::prepare(cx, uid, claim, class, content, purpose).await?)))
+}
+
+/// An open request is repeated, unless a PV has been saved for it, an operator has changed what it rests on, or it
+/// cannot be sent.
+async fn recover(cx: &Context, uid: &Uid, id: &IntentId, requests: &mut Requests) -> Step {
+    inputs::listed(cx, uid, &cx.watchers.claims)?;
+    let Some(record) = cx.journal.get(id) else { return Ok(Stage::Check) };
+    if let Some(pv) = intents::saved_pv(cx, uid, &record, requests).await? {
+        intents::conclude(cx, &record, Some(&pv));
+        return Ok(Stage::Check);
+    }
+    if let Some(difference) = intents::difference(cx, uid, &record, requests).await? {
+        intents::supersede(cx, &record, difference);
+        return Ok(Stage::Check);
+    }
+    intents::park_if_crashing(cx, uid, &record, requests)?;
+    let request = intents::resume(cx, uid, &record, requests).await?;
+    Ok(Stage::Record(request))
+}
+
+/// Nothing is sent until the journal has the intent, or is unavailable.
+async fn record(cx: &Context, uid: &Uid, request: &Rc<Request>, requests: &mut Requests) -> Step {
+    let journal = &cx.journal;
+    // Without an election another pod may have closed the intent, and even deleted the volume.
+    if request.is_sent() && cx.clients.config.election.is_none() {
+        if !journal.refresh().await {
+            return Err(Wait::polled(Reason::Api, "the journal cannot be read, so the request has to wait"));
+        }
+        if journal.has_other_writer(&request.id) {
+            journal.rewrite(&request.id);
         }
     }
-
-    /// The view, as it is now, shows the claim as awaiting a volume from us.
-    fn is_wanted(&self) -> bool {
-        self.cx.cache.borrow().claims.wanted(&self.uid).is_some()
+    match journal.store(&request.id).await {
+        StoreResult::Gone => {
+            intents::warn_of_dropped(cx, uid, requests).await;
+            return Ok(Stage::Check);
+        }
+        StoreResult::InMemory(cause) if !request.is_sent() => {
+            do_without_journal(cx, &cause)?;
+            // No page has told us what others did while we waited.
+            if request.opened.is_some_and(|opened| opened.elapsed() > QUICK) {
+                return Err(OVERTAKEN.then(Requeue::SOON));
+            }
+        }
+        StoreResult::InMemory(_) | StoreResult::Stored => {}
     }
+    Ok(Stage::Create(request.clone()))
+}
 
-    /// Empty if the claim is gone.
-    fn claim_version(&self) -> &str {
-        self.claim.as_ref().map_or("", |claim| &claim.metadata.resource_version)
+async fn create(cx: &Context, uid: &Uid, request: &Rc<Request>, requests: &mut Requests) -> Step {
+    let (connection, intent) = (inputs::connection(cx, uid)?, &request.intent);
+    if cx.claims.is_closed() {
+        return Err(OVERTAKEN);
     }
+    let is_repeat = request.is_sent();
+    cx.journal.note_sent(&request.id);
+    request.calls.set(request.calls.get().saturating_add(1));
+    let secret = request.secret.borrow().clone();
+    let outcome =
+        connection.create_volume(intent.request(&request.parameters), &secret, intent.in_tree).await;
 
-    fn wake_on(&self, trigger: Trigger) {
-        self.cx.claims.wake_on(&self.uid, trigger);
+    let was_in_progress = is_repeat || cx.journal.get(&request.id).is_some_and(|it| it.status.sent_by_other);
+    intents::count_break(cx, uid, request, outcome.as_ref().err())?;
+    let reply = match outcome {
+        Ok(Some(reply)) if !reply.volume_id.is_empty() => reply,
+        Ok(_) => return Err(report::in_progress(cx, request, None)),
+        Err(error) => return refused(cx, uid, request, &error, was_in_progress, requests).await,
+    };
+    let provisioner = Provisioner { driver: &cx.clients.capabilities.name, identity: &cx.clients.identity };
+    let claim_version =
+        cx.wanted_claim(uid).map(|claim| claim.metadata.resource_version.clone()).unwrap_or_default();
+    let is_quick = !was_in_progress && request.opened.is_some_and(|opened| opened.elapsed() < QUICK);
+    let (is_name_taken, may_have_pv, is_kept, may_be_deleted, gap_since) = Default::default();
+    Ok(Stage::Finish(Rc::new(Returned {
+        volume: CreatedVolume::new(intent, reply, &provisioner, &claim_version),
+        request: request.clone(),
+        is_quick: Cell::new(is_quick),
+        is_name_taken,
+        may_have_pv,
+        is_kept,
+        may_be_deleted,
+        gap_since,
+    })))
+}
+
+/// CreateVolume has failed: repeat it, go back to an earlier request, reschedule, or start afresh.
+async fn refused(
+    cx: &Context,
+    uid: &Uid,
+    request: &Request,
+    error: &CallError,
+    was_in_progress: bool,
+    requests: &mut Requests,
+) -> Step {
+    if outcome::is_name_in_use(error) {
+        if cx.wanted_claim(uid).is_none() && was_in_progress {
+            intents::mark_unconfirmed(
+                cx,
+                &request.id,
+                &format!("its claim is gone, and the driver answers: {error}"),
+            );
+            return Ok(Stage::Check);
+        }
+        if let Some(earlier) = intents::go_back(cx, uid, request, was_in_progress, requests).await {
+            return Ok(Stage::Record(earlier));
+        }
+    }
+    let failure = outcome::classify(error, &request.intent, was_in_progress);
+    if failure == Failure::InProgress {
+        return Err(report::in_progress(cx, request, Some(error)));
+    }
+    // CSI does not promise that a final error undoes what an earlier, unanswered call made.
+    if was_in_progress {
+        intents::mark_refused(cx, request);
+    } else {
+        request.close(cx, Closing::NothingMade);
+    }
+    match (failure, &request.intent.node) {
+        (Failure::Reschedule, Some(node)) => {
+            Ok(Stage::Reschedule { node: node.clone(), cause: error.to_string() })
+        }
+        (Failure::Infeasible, _) => {
+            let warning =
+                format!("Volume provisioning failed with infeasible error. Retries will be delayed. {error}");
+            Err(Wait::failed(Reason::DriverError, warning)
+                .then(Requeue::After(cx.clients.config.retry.longest)))
+        }
+        _ => Err(Wait::failed(Reason::DriverError, error)),
     }
 }
 
-impl Stage {
-    fn intent(&self) -> Option<&Rc<Intent>> {
-        match self {
-            Self::Recover(_, intent) => Some(intent),
-            Self::Record(pin) | Self::Call(pin) | Self::Save(pin, _) | Self::Discard(pin, ..) => {
-                Some(&pin.intent)
+/// Does what `recovery::decide` says. After each write but the last, and before each retry, it decides again.
+async fn finish(cx: &Context, uid: &Uid, returned: &Rc<Returned>, began: Instant) -> Step {
+    let Returned { request, volume, .. } = &**returned;
+    let (intent, api) = (&request.intent, &cx.clients.api);
+    let may_patch = !cx.clients.permissions.lacks("patch", Kind::Pv);
+    let unsaved = format!("volume {} has been made, but its PV cannot be saved yet", intent.volume);
+    let is_quick =
+        returned.is_quick.take() && intents::trusts_cache(cx, intent) || !Safeguard::FreshClaim.is_on();
+
+    let decision = decide(cx, uid, returned, is_quick).await?;
+    let (closing, end) = match decision {
+        Decision::Save => {
+            let pv = volume.ordinary_pv(&inputs::reclaim_policy(cx, intent, is_quick).await?, may_patch);
+            returned.may_have_pv.set(true);
+            match api.create_pv(&pv).await {
+                Ok(()) => report::provisioned(cx, intent, &pv, began),
+                Err(error)
+                    if error.kind == ErrorKind::AlreadyExists && !returned.is_name_taken.replace(true) =>
+                {
+                    return Ok(Stage::Finish(returned.clone()));
+                }
+                Err(error) => return Err(Wait::api(unsaved, &error)),
             }
-            Self::Examine | Self::Reschedule(..) | Self::Ended(_) => None,
+            cx.cache.borrow_mut().volumes.note_name(&intent.volume);
+            (Closing::Final, SERVED)
+        }
+        // An earlier try of ours has landed after all.
+        Decision::HasPv(pv)
+            if intent.is_for(&pv) && returned.may_have_pv.get() && !returned.is_kept.get() =>
+        {
+            report::provisioned(cx, intent, &pv, began);
+            (Closing::Final, SERVED)
+        }
+        Decision::HasPv(pv) => (Closing::Final, report::has_pv(intent, volume, &pv)),
+        Decision::DeleteRejected => {
+            delete(cx, uid, returned, Grounds::Rejected(volume)).await?;
+            (Closing::Deleted, report::rejected(volume, "the volume has been deleted"))
+        }
+        Decision::Keep { name, lacking } => {
+            // Each try lists all PVs, so a refusal gets the whole backoff.
+            api.create_pv(&volume.kept_pv(&name, &lacking)).await.map_err(|error| match error.kind {
+                ErrorKind::Unavailable => Wait::api(unsaved, &error),
+                _ => Wait::api(unsaved, &error).then(Requeue::Retry),
+            })?;
+            returned.is_kept.set(true);
+            return Ok(Stage::Finish(returned.clone()));
+        }
+        Decision::Promote(pv) => {
+            returned.is_kept.set(true);
+            let policy = inputs::reclaim_policy(cx, intent, false).await?;
+            let closing = promote(cx, uid, returned, &pv, &policy, may_patch).await?;
+            (closing, NOT_OURS)
+        }
+        Decision::StayKept(pv, lacking) => {
+            (Closing::Final, stay_kept(cx, returned, &pv, &lacking, may_patch).await)
+        }
+    };
+    request.close(cx, closing);
+    intents::conclude_earlier(cx, intent, volume);
+    Err(end)
+}
+
+/// Reads what the decision rests on. Waits while the only thing lacking is history that may yet arrive.
+async fn decide(cx: &Context, uid: &Uid, returned: &Returned, is_quick: bool) -> Result<Decision, Wait> {
+    let Returned { request, volume, .. } = returned;
+    let intent = &*request.intent;
+    let claim = match cx.wanted_claim(uid).filter(|_| is_quick) {
+        Some(cached) => Some(cached),
+        None => inputs::fresh_claim(cx, intent).await?.map(Rc::new),
+    };
+    let is_waiting = claim.as_deref().is_some_and(|claim| recovery::is_waiting(claim, intent));
+    // The first row needs no list, since the API server itself refuses a name that is taken.
+    let found = match is_waiting && volume.rejection.is_none() && !returned.is_name_taken.get() {
+        true => FoundPvs::default(),
+        false => {
+            cx.replays.ask();
+            let found = inputs::related_pvs(cx, intent, volume).await?;
+            history::await_pv_version(cx, found.newest).await;
+            found
+        }
+    };
+    let decision = recovery::decide(&Facts {
+        config: &cx.clients.config,
+        ownership: &cx.clients.ownership,
+        intent,
+        is_recovered: request.opened.is_none(),
+        volume,
+        claim: claim.as_deref(),
+        pvs: &found.pvs,
+        newest_pv: found.newest,
+        history: &cx.history.borrow(),
+    });
+    let is_incomplete = match &decision {
+        // Our own write has landed unanswered, and the PV has since gone its way.
+        Decision::Keep { .. } if returned.may_have_pv.get() && !is_waiting => {
+            match cx.replays.seen_pv(intent) {
+                Some(pv) if cx.clients.ownership.fulfils(&pv, intent) => return Ok(Decision::HasPv(pv)),
+                _ => false,
+            }
+        }
+        Decision::StayKept(_, lacking) => *lacking == Lacking::Gap,
+        Decision::Keep { lacking, .. } => {
+            *lacking == Lacking::Gap && is_waiting && volume.rejection.is_some()
+        }
+        // No kept PV marks the end of this record.
+        Decision::DeleteRejected => !history::is_caught_up(cx, intent),
+        _ => false,
+    };
+    if !is_incomplete {
+        return Ok(decision);
+    }
+    let waited = returned.gap_since.get().unwrap_or_else(Instant::now);
+    returned.gap_since.set(Some(waited));
+    let is_healthy = cx.watchers.claims.is_current()
+        && cx.watchers.volumes.is_current()
+        && history::is_caught_up(cx, intent);
+    match (PATIENCE[usize::from(!is_healthy)].checked_sub(waited.elapsed()), decision) {
+        (Some(left), _) => {
+            let pause = waited.elapsed().min(left).clamp(Duration::from_millis(200), PATIENCE[0]);
+            Err(Wait::quiet(Reason::Queued, Requeue::After(pause)))
+        }
+        (None, Decision::DeleteRejected) => Ok(Decision::Keep {
+            name: volume.spare_name(cx.clients.config.node_name()),
+            lacking: Lacking::Gap,
+        }),
+        (None, decision) => Ok(decision),
+    }
+}
+
+/// There is proof that the volume was never used, so its kept PV becomes an ordinary one, which `volume` reclaims.
+async fn promote(
+    cx: &Context,
+    uid: &Uid,
+    returned: &Returned,
+    pv: &Pv,
+    policy: &str,
+    may_patch: bool,
+) -> Result<Closing, Wait> {
+    let (intent, api) = (&returned.request.intent, &cx.clients.api);
+    let (outcome, closing) = match (may_patch, policy) {
+        (true, _) => {
+            returned.may_have_pv.set(true);
+            (api.patch_pv(&pv.metadata, &volume::promotion(intent, policy)).await, Closing::Final)
+        }
+        (false, "Delete") => {
+            delete(cx, uid, returned, Grounds::Proved { pv, volume: &returned.volume }).await?;
+            (api.delete_pv(&pv.metadata).await, Closing::Deleted)
+        }
+        (false, _) => {
+            report::kept(cx, pv, &Lacking::CannotPatch.to_string(), true);
+            return Ok(Closing::Final);
+        }
+    };
+    match outcome {
+        Ok(()) => report::promoted(intent, pv, policy),
+        Err(error) if error.kind == ErrorKind::Conflict => return Err(OVERTAKEN.then(Requeue::SOON)),
+        Err(error) => {
+            return Err(Wait::api(format_args!("cannot reclaim the kept PV {}", pv.metadata.name), &error));
         }
     }
+    Ok(closing)
+}
+
+async fn stay_kept(cx: &Context, returned: &Returned, pv: &Pv, lacking: &Lacking, may_patch: bool) -> Wait {
+    let noted = pv.metadata.annotation(names::RETAINED_BECAUSE);
+    // For a live claim the PV was saved with the whole reason. Otherwise the record was still incomplete then.
+    let because =
+        noted.filter(|_| *lacking == Lacking::ClaimExists).map_or_else(|| lacking.to_string(), str::to_owned);
+    if may_patch && noted != Some(&because) {
+        let annotations = vec![(names::RETAINED_BECAUSE, Some(because.clone()))];
+        // The warning says the same, so a failure holds nothing up.
+        _ = cx.clients.api.patch_pv(&pv.metadata, &PvPatch { annotations, ..PvPatch::default() }).await;
+    }
+    report::kept(cx, pv, &because, returned.is_kept.get() || returned.request.opened.is_none());
+    match lacking {
+        Lacking::ClaimExists => {
+            report::rejected(&returned.volume, &format!("the volume is kept as the PV {}", pv.metadata.name))
+        }
+        _ => OVERTAKEN,
+    }
+}
+
+async fn delete(cx: &Context, uid: &Uid, returned: &Returned, grounds: Grounds<'_>) -> Result<(), Wait> {
+    let Returned { request, volume, may_be_deleted, .. } = returned;
+    let secret = request.secret.borrow().clone();
+    let wait = match delete::delete_volume(cx, grounds, &secret, may_be_deleted).await {
+        Ok(_) => return Ok(()),
+        Err(NotDeleted::Changed | NotDeleted::Shared(_)) => return Err(OVERTAKEN),
+        Err(NotDeleted::DriverDown(cause)) => {
+            cx.claims.wake_on(uid, Trigger::DriverConnected);
+            Wait::for_driver(cause)
+        }
+        Err(cause @ NotDeleted::Api(_)) => Wait::polled(Reason::Api, cause),
+        Err(cause) => {
+            let id = &volume.id;
+            Wait::failed(
+                Reason::DriverError,
+                format!("the volume is orphaned until deleting {id} succeeds, which is retried: {cause}"),
+            )
+        }
+    };
+    Err(volume.rejection.iter().fold(wait, Wait::prefixed))
+}
+
+pub enum DryRun {
+    Request(Box<Intent>, Parameters),
+    /// With the cause.
+    Reschedule(String),
+    Waits(String),
+    /// The claim has its PV, or is not ours to serve as it is.
+    Nothing,
+}
+
+/// What a pass would do for a claim now, found by the steps of `check` less those that write.
+pub async fn dry_run(cx: &Context, uid: Uid) -> DryRun {
+    let steps = async {
+        let (claim, class) = inputs::claim_and_class(cx, &uid)?;
+        if node::awaits_immediate_binding(cx, &claim).is_some() {
+            return Ok(DryRun::Waits("no node has taken it yet".into()));
+        }
+        inputs::check_pending(cx, &uid, &claim, &class).await?;
+        Ok(match plan(cx, &uid, &claim, &class, Purpose::DryRun).await? {
+            Plan::Populator => DryRun::Nothing,
+            Plan::Reschedule { cause, .. } => DryRun::Reschedule(cause),
+            Plan::Request(prepared) => DryRun::Request(Box::new(prepared.intent), prepared.parameters),
+        })
+    };
+    steps.await.unwrap_or_else(|wait: Wait| match (wait.warning, wait.reason) {
+        (Some(warning), _) => DryRun::Waits(warning),
+        (None, Reason::Binding | Reason::Elsewhere) => DryRun::Nothing,
+        (None, Reason::Class) => DryRun::Waits("its storageclass is not found".into()),
+        (None, _) => DryRun::Waits("the cluster is changing under it".into()),
+    })
 }

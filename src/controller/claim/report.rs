@@ -1,137 +1,178 @@
-//! All that is said about an attempt: events, logs and metrics.
+//! All that is said about a claim: events, logs and metrics.
 
-use std::time::Duration;
+use std::rc::Rc;
 
+use tokio::time::Instant;
+use tonic::Code;
 use tracing::{debug, info, warn};
 
-use super::{Attempt, Hold, Stage};
-use crate::controller::context::Trigger;
-use crate::model::Reason;
-use crate::model::{Claim, Key, Kind, Pv, Reference};
-use crate::plan::intent::claim_reference;
+use super::intents::Request;
+use super::{NOT_OURS, OVERTAKEN, Uid};
+use crate::controller::context::{Context, Trigger, Wait};
+use crate::model::{CallError, Claim, Kind, Pv, Reason, Reference};
+use crate::plan::intent::{Intent, claim_reference};
 use crate::plan::source::{self, Source};
-use crate::plan::volume::{RETAINED_BECAUSE, volume_reference};
-use crate::runtime::Requeue;
+use crate::plan::volume::{CreatedVolume, volume_reference};
 use crate::runtime::metrics::METRICS;
 
-impl Attempt<'_> {
-    pub(super) fn report(&mut self, Hold { waiting, warning, next }: Hold) -> Requeue {
-        self.cx.cache.borrow_mut().claims.set_waiting(&self.uid, waiting);
-        match waiting {
-            Reason::Api => self.wake_on(Trigger::Watcher(Kind::Claim)),
-            Reason::Permissions => self.wake_on(Trigger::Permissions),
-            Reason::Journal => self.wake_on(Trigger::Journal),
-            _ => {}
-        }
-        if let Some(warning) = warning {
-            warn!(claim = %self.claim_key(), error = warning, "Cannot provision");
-            METRICS.provision_failures.with_label_values(&self.labels()).inc();
-            self.clients.events.warning(self.reference(), "ProvisioningFailed", warning);
-            // A claim that fails must not keep a snapshot from being deleted.
-            if let Some(snapshot @ Source::Snapshot(_)) = self.claim.as_deref().and_then(source::used_by) {
-                self.cx.note_released(snapshot, true);
-            }
-        }
-        if next == Requeue::Done || waiting == Reason::Elsewhere {
-            self.write_off("its claim stopped waiting for it after a request that had gone unanswered");
-        }
-        next
-    }
+/// Whom a pass is about: the claim as it was when the pass began or, if that is gone, its intent.
+pub struct Subject {
+    uid: Uid,
+    claim: Option<Rc<Claim>>,
+    intent: Option<Rc<Intent>>,
+}
 
-    /// A failure in or after CreateVolume, or a rescheduling, suggests that the capacity published for the class is wrong.
-    pub(super) fn doubt_capacity(&self, stage: &Stage, hold: &Hold) {
-        if hold.waiting == Reason::DriverError || matches!(stage, Stage::Save(..) | Stage::Reschedule(..)) {
-            let of_intent = self.intent.as_ref().map(|intent| intent.class.as_str());
-            let class = of_intent.or(self.claim.as_deref().map(Claim::class_name));
-            self.cx.usage.note_class(class.unwrap_or_default());
-        }
-    }
-
-    pub(super) fn tell(&self, reason: &'static str, message: String) {
-        debug!(claim = %self.claim_key(), reason, "{message}");
-        self.clients.events.normal(self.reference(), reason, message);
-    }
-
-    pub(super) fn tell_of_volume(&self, volume: &Pv, is_awaited: bool) {
-        let (name, ownership) = (&volume.metadata.name, &self.clients.ownership);
-        self.count_success();
-        self.cx.usage.note_volume(volume);
-        if is_awaited {
-            self.tell("ProvisioningSucceeded", format!("Successfully provisioned volume {name}"));
-        }
-        if let Some(cause) = volume.metadata.annotation(RETAINED_BECAUSE) {
-            warn!(volume = name, cause, "A recovered volume was saved with policy Retain");
-            METRICS.recovered_as_retain.inc();
-            let message = format!(
-                "volume {name} was saved with policy Retain because {cause}. If it holds nothing of value, set the \
-                 PV's reclaim policy to Delete"
-            );
-            self.clients.events.warning(
-                volume_reference(&volume.metadata),
-                "VolumeRecoveredAsRetain",
-                message,
-            );
-        }
-        if ownership.node.is_some() && volume.affinity_terms().is_none() {
-            self.caution(format!(
-                "the PV {name} has no node affinity, so any node may take its deletion on and the volume may leak; \
-                 the driver should report its topology"
-            ));
-        }
-        ownership
-            .plugin
-            .and_then(|plugin| plugin.deletion_warning(volume))
-            .into_iter()
-            .for_each(|each| self.caution(each));
-    }
-
-    pub(super) fn tell_of_populator(&self) {
-        let message = "Assuming an external populator will provision the volume".into();
-        self.clients.events.normal_from(
-            "external-provisioner".into(),
-            self.reference(),
-            "Provisioning",
-            message,
-        );
-    }
-
-    pub(super) fn caution(&self, message: String) {
-        warn!(claim = %self.claim_key(), "{message}");
-        self.clients.events.warning(self.reference(), "ProvisioningCaution", message);
-    }
-
-    fn count_success(&self) {
-        info!(claim = %self.claim_key(), volume = self.intent.as_ref().map(|intent| &intent.volume), "Provisioned");
-        let labels = self.labels();
-        METRICS.provisioned.with_label_values(&labels).inc();
-        METRICS.provision_seconds.with_label_values(&labels).observe(self.began.elapsed().as_secs_f64());
-        if self.claim.is_some() {
-            METRICS.claim_to_volume.observe(self.waited().as_secs_f64());
-        }
-    }
-
-    /// For how long the claim has been in view.
-    pub(super) fn waited(&self) -> Duration {
-        self.cx.cache.borrow().claims.wanted(&self.uid).map_or(self.began, |row| row.since).elapsed()
-    }
-
-    fn claim_key(&self) -> Key {
-        let of_intent = || self.intent.as_ref().map(|intent| intent.claim.clone()).unwrap_or_default();
-        self.claim.as_ref().map_or_else(of_intent, |claim| claim.metadata.key())
+impl Subject {
+    pub fn of(cx: &Context, uid: &Uid, known: Option<Rc<Intent>>) -> Self {
+        let intent = known.or_else(|| cx.journal.of_claim(uid).pop().map(|record| record.intent));
+        Self { uid: uid.clone(), claim: cx.wanted_claim(uid), intent }
     }
 
     fn reference(&self) -> Reference {
-        claim_reference(&self.claim_key(), &self.uid, self.claim_version())
+        let of_intent = || {
+            claim_reference(
+                &self.intent.as_ref().map(|it| it.claim.clone()).unwrap_or_default(),
+                &self.uid,
+                "",
+            )
+        };
+        self.claim.as_deref().map_or_else(of_intent, reference)
     }
 
     /// The class and the kind of source, as the Go sidecar's metrics have them.
     fn labels(&self) -> [&str; 2] {
         match &self.claim {
-            Some(claim) => [
-                claim.spec.storage_class_name.as_deref().unwrap_or_default(),
-                claim.spec.data_source.as_ref().map_or("", |source| &source.kind),
-            ],
+            Some(claim) => {
+                [claim.class_name(), claim.spec.data_source.as_ref().map_or("", |source| &source.kind)]
+            }
             None => [self.intent.as_ref().map_or("", |intent| &intent.class), ""],
         }
     }
+}
+
+fn reference(Claim { metadata, .. }: &Claim) -> Reference {
+    claim_reference(&metadata.key(), &metadata.uid, &metadata.resource_version)
+}
+
+/// Once for each pass. `suggests_no_room`: the capacity published for the class may be wrong.
+pub fn outcome(cx: &Context, subject: &Subject, wait: Wait, is_unsaved: bool, suggests_no_room: bool) {
+    let uid = &subject.uid;
+    cx.cache.borrow_mut().claims.set_waiting(uid, wait.reason);
+    match wait.reason {
+        Reason::Api => cx.claims.wake_on(uid, Trigger::Watcher(Kind::Claim)),
+        Reason::Permissions => cx.claims.wake_on(uid, Trigger::Permissions),
+        Reason::Journal => cx.claims.wake_on(uid, Trigger::Journal),
+        _ => {}
+    }
+    match is_unsaved {
+        true => cx.stats.borrow_mut().unsaved.insert(uid.clone()),
+        false => cx.stats.borrow_mut().unsaved.remove(uid),
+    };
+    if suggests_no_room {
+        cx.capacity_changes.note_class(subject.labels()[0]);
+    }
+    let Some(warning) = wait.warning else { return };
+    let about = subject.reference();
+    warn!(claim = format!("{}/{}", about.namespace, about.name), error = warning, "Cannot provision");
+    METRICS.provision_failures.with_label_values(&subject.labels()).inc();
+    cx.clients.events.warning(about, "ProvisioningFailed", warning);
+    // A claim that fails must not keep a snapshot from being deleted.
+    if let Some(snapshot @ Source::Snapshot(_)) = subject.claim.as_deref().and_then(source::used_by) {
+        cx.notify_source(snapshot, true);
+    }
+}
+
+pub fn provisioning(cx: &Context, claim: &Claim) {
+    let message =
+        format!("External provisioner is provisioning volume for claim \"{}\"", claim.metadata.key());
+    debug!(claim = %claim.metadata.key(), "{message}");
+    cx.clients.events.normal(reference(claim), "Provisioning", message);
+}
+
+pub fn populator(cx: &Context, claim: &Claim) -> Wait {
+    let message = "Assuming an external populator will provision the volume".into();
+    cx.clients.events.normal_from("external-provisioner".into(), reference(claim), "Provisioning", message);
+    NOT_OURS
+}
+
+pub fn caution(cx: &Context, intent: &Intent, message: &str) {
+    warn!(claim = %intent.claim, "{message}");
+    cx.clients.events.warning(
+        claim_reference(&intent.claim, &intent.claim_uid, ""),
+        "ProvisioningCaution",
+        message.into(),
+    );
+}
+
+/// Without an error, the reply was empty.
+pub fn in_progress(cx: &Context, request: &Request, error: Option<&CallError>) -> Wait {
+    let cause =
+        error.map_or_else(|| "the driver answered OK without a volume id".into(), CallError::to_string);
+    let limit = error.filter(|error| error.code == Code::DeadlineExceeded);
+    let limit =
+        limit.map(|_| format!(" within --timeout={:?}", cx.clients.config.timeout)).unwrap_or_default();
+    let (tries, volume) = (request.calls.get(), &request.intent.volume);
+    let warning = format!(
+        "{cause}; try {tries} of CreateVolume was not settled{limit}. The volume {volume} may exist, so the same \
+         request will be repeated"
+    );
+    Wait::failed(Reason::DriverError, warning)
+}
+
+pub fn provisioned(cx: &Context, intent: &Rc<Intent>, pv: &Pv, began: Instant) {
+    let (name, ownership) = (&pv.metadata.name, &cx.clients.ownership);
+    let subject = Subject::of(cx, &intent.claim_uid.as_str().into(), Some(intent.clone()));
+    info!(claim = %intent.claim, volume = name, "Provisioned");
+    METRICS.provisioned.with_label_values(&subject.labels()).inc();
+    METRICS.provision_seconds.with_label_values(&subject.labels()).observe(began.elapsed().as_secs_f64());
+    if let Some(cached) = cx.cache.borrow().claims.wanted(&subject.uid) {
+        METRICS.claim_to_volume.observe(cached.since.elapsed().as_secs_f64());
+    }
+    cx.capacity_changes.note_volume(pv);
+    cx.clients.events.normal(
+        subject.reference(),
+        "ProvisioningSucceeded",
+        format!("Successfully provisioned volume {name}"),
+    );
+    if ownership.node.is_some() && pv.affinity_terms().is_none() {
+        let message = format!(
+            "the PV {name} has no node affinity, so any node may take its deletion on and the volume may leak; the \
+             driver should report its topology"
+        );
+        caution(cx, intent, &message);
+    }
+    if let Some(message) = ownership.plugin.and_then(|plugin| plugin.deletion_warning(pv)) {
+        caution(cx, intent, &message);
+    }
+}
+
+pub fn has_pv(intent: &Intent, volume: &CreatedVolume, pv: &Pv) -> Wait {
+    info!(volume = intent.volume, pv = pv.metadata.name, "The volume already has a PV");
+    rejected(volume, &format!("the volume is kept, since the PV {} has it", pv.metadata.name))
+}
+
+/// The claim tries again. If the volume was of no use to it, it is told why, and what has become of the volume.
+pub fn rejected(volume: &CreatedVolume, fate: &str) -> Wait {
+    volume
+        .rejection
+        .as_ref()
+        .map_or(OVERTAKEN, |cause| Wait::failed(Reason::DriverError, format!("{cause}; {fate}")))
+}
+
+pub fn promoted(intent: &Intent, pv: &Pv, policy: &str) {
+    info!(volume = pv.metadata.name, claim = %intent.claim, policy, "A recovered volume was never used, and is reclaimed");
+    METRICS.promoted.inc();
+}
+
+/// `is_new`: this intent has saved the PV, and not an earlier one for the same claim.
+pub fn kept(cx: &Context, pv: &Pv, because: &str, is_new: bool) {
+    let name = &pv.metadata.name;
+    warn!(volume = name, cause = because, "A recovered volume was saved with policy Retain");
+    METRICS.recovered_as_retain.inc_by(is_new.into());
+    cx.capacity_changes.note_volume(pv);
+    let message = format!(
+        "volume {name} was saved with policy Retain because {because}. If it holds nothing of value, run: kubectl \
+         patch pv {name} -p '{{\"spec\":{{\"persistentVolumeReclaimPolicy\":\"Delete\"}}}}'"
+    );
+    cx.clients.events.warning(volume_reference(&pv.metadata), "VolumeRecoveredAsRetain", message);
 }

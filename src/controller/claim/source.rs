@@ -1,133 +1,285 @@
-//! Reads and protects the snapshot or claim that a new volume is filled from.
+//! The snapshot or claim that a new volume is filled from: reading it, putting our finalizer on, and taking it off.
 
-use super::{Attempt, Hold};
-use crate::cluster::{Edit, ErrorKind, Scope};
-use crate::controller::context::Trigger;
-use crate::model::Reason;
-use crate::model::{Claim, Grant, Key, Meta, Pv, Record, Snapshot, SnapshotContent, names};
+use std::time::Duration;
+
+use tokio::time::sleep;
+use tracing::{debug, warn};
+
+use super::{Uid, inputs};
+use crate::cluster::{ApiResult, Edit, ErrorKind, Scope};
+use crate::controller::cache::CachedClaim;
+use crate::controller::context::{Context, Trigger, Wait};
+use crate::journal::page;
+use crate::model::{
+    Claim, Grant, Key, Kind, Meta, Pv, Reason, Record, Reference, Snapshot, SnapshotContent, digest, names,
+};
 use crate::plan::intent;
-use crate::plan::source::{self, Content, Source};
-use crate::runtime::digest;
+use crate::plan::source::{self, Content, Source, may_outlast};
+use crate::runtime::Requeue;
 
 /// Restores that start together race to add one finalizer.
 const TRIES_TO_PROTECT: usize = 3;
+/// For so long after its deletion, a source is kept for a request whose claim is gone.
+const LONGEST_PROTECTION: Duration = Duration::from_mins(5);
 
-fn unusable(cause: impl ToString) -> Hold {
-    Hold::polled(Reason::Source, cause.to_string())
+pub(super) async fn content(cx: &Context, claim: &Claim) -> Result<Content, Wait> {
+    let gate = cx.clients.config.gates.cross_namespace_sources;
+    let content = source::classify(claim, gate, &cx.clients.capabilities)?;
+    if let Some(namespace) = source::foreign_namespace(claim) {
+        let (mut grants, scope) =
+            (Vec::new(), Scope { namespace: Some(namespace.into()), ..Scope::default() });
+        let listed = cx.clients.api.list(&scope, |grant: Grant| grants.push(grant)).await;
+        listed.map_err(|error| {
+            Wait::api(format_args!("cannot read the ReferenceGrants of {namespace}"), &error)
+        })?;
+        source::check_grants(claim, &grants)?;
+    }
+    Ok(content)
 }
 
-impl Attempt<'_> {
-    pub(super) async fn content_of(&self, claim: &Claim) -> Result<Content, Hold> {
-        let gate = self.clients.config.gates.cross_namespace_sources;
-        let content = source::classify(claim, gate, &self.clients.capabilities).map_err(Hold::invalid)?;
-        if let Some(namespace) = source::foreign_namespace(claim) {
-            let (mut grants, scope) =
-                (Vec::new(), Scope { namespace: Some(namespace.into()), ..Scope::default() });
-            let listed = self.clients.api.list(&scope, |grant: Grant| grants.push(grant)).await;
-            listed.map_err(|error| {
-                Hold::api(format_args!("cannot read the ReferenceGrants of {namespace}"), &error)
-            })?;
-            source::check_grants(claim, &grants).map_err(unusable)?;
+pub(super) async fn read(
+    cx: &Context,
+    uid: &Uid,
+    claim: &Claim,
+    source: Source,
+) -> Result<(intent::Content, Meta), Wait> {
+    // A removal that began before this pass may yet take the finalizer off.
+    cx.sources.until_not_running(&source).await;
+    let read = match &source {
+        Source::Snapshot(key) => read_snapshot(cx, uid, claim, key).await,
+        Source::Claim(key) => {
+            read_original(cx, uid, claim, key).await.map(|(handle, meta, _)| (handle, meta))
         }
-        Ok(content)
-    }
+    };
+    let (kind, name) = (source.kind().resource().kind, &source.key().name);
+    let (handle, meta) = read.map_err(|wait| {
+        wait.prefixed(format_args!("error getting handle for DataSource Type {kind} by Name {name}"))
+    })?;
+    Ok((intent::Content { source, handle }, meta))
+}
 
-    pub(super) async fn read_source(
-        &self,
-        claim: &Claim,
-        source: Source,
-    ) -> Result<(intent::Content, Meta), Hold> {
-        // A release that began before this attempt may yet remove the finalizer.
-        self.cx.sources.until_not_running(&source).await;
-        let read = match &source {
-            Source::Snapshot(key) => self.read_snapshot(claim, key).await,
-            Source::Claim(key) => {
-                self.read_original(claim, key).await.map(|(handle, meta, _)| (handle, meta))
-            }
-        };
-        let (kind, name) = (source.kind().resource().kind, &source.key().name);
-        let (handle, meta) = read.map_err(|hold| {
-            hold.prefixed(&format!("error getting handle for DataSource Type {kind} by Name {name}"))
-        })?;
-        Ok((intent::Content { source, handle }, meta))
-    }
+async fn fetch<R: Record>(cx: &Context, key: &Key, doing: &str) -> Result<R, Wait> {
+    let found = cx.clients.api.get::<R>(key).await.map_err(|error| Wait::api(doing, &error))?;
+    found.ok_or_else(|| {
+        Wait::polled(
+            Reason::Source,
+            format!("{doing}: {} {:?} not found", R::KIND.resource().plural, key.name),
+        )
+    })
+}
 
-    async fn fetch<R: Record>(&self, key: &Key, doing: &str) -> Result<R, Hold> {
-        let found = self.clients.api.get::<R>(key).await.map_err(|error| Hold::api(doing, &error))?;
-        found.ok_or_else(|| {
-            unusable(format!("{doing}: {} {:?} not found", R::KIND.resource().plural, key.name))
-        })
-    }
+async fn read_snapshot(cx: &Context, uid: &Uid, claim: &Claim, key: &Key) -> Result<(String, Meta), Wait> {
+    let mut snapshot: Snapshot =
+        fetch(cx, key, &format!("error getting snapshot {} from api server", key.name)).await?;
+    overlook_deletion(cx, uid, &mut snapshot.metadata, names::SNAPSHOT_FINALIZER);
+    let name = source::content_name(claim, &snapshot)?;
+    let doing = format!("error getting snapshotcontent {name} for snapshot {}", key.name);
+    let content: SnapshotContent = fetch(cx, &Key::global(name), &doing).await?;
+    let keeps_mode = cx.clients.config.prevent_volume_mode_conversion;
+    let handle =
+        source::snapshot_handle(claim, &snapshot, &content, &cx.clients.capabilities.name, keeps_mode)?;
+    Ok((handle, snapshot.metadata))
+}
 
-    async fn read_snapshot(&self, claim: &Claim, key: &Key) -> Result<(String, Meta), Hold> {
-        let mut snapshot: Snapshot =
-            self.fetch(key, &format!("error getting snapshot {} from api server", key.name)).await?;
-        self.overlook_deletion(&mut snapshot.metadata, names::SNAPSHOT_FINALIZER);
-        let name = source::content_name(claim, &snapshot).map_err(unusable)?;
-        let doing = format!("error getting snapshotcontent {name} for snapshot {}", key.name);
-        let content: SnapshotContent = self.fetch(&Key::global(name), &doing).await?;
-        let keeps_mode = self.clients.config.prevent_volume_mode_conversion;
-        let handle =
-            source::snapshot_handle(claim, &snapshot, &content, &self.clients.capabilities.name, keeps_mode);
-        Ok((handle.map_err(unusable)?, snapshot.metadata))
-    }
+/// The handle to clone, and the claim and the PV that have it.
+pub(super) async fn read_original(
+    cx: &Context,
+    uid: &Uid,
+    claim: &Claim,
+    key: &Key,
+) -> Result<(String, Meta, Option<Pv>), Wait> {
+    cx.claims.wake_on(uid, Trigger::Bound(digest(key)));
+    let doing = format!("error getting PVC {} (namespace {:?}) from api server", key.name, key.namespace);
+    let mut original: Claim = fetch(cx, key, &doing).await?;
+    overlook_deletion(cx, uid, &mut original.metadata, names::CLONE_FINALIZER);
+    let name = source::source_volume_name(claim, &original)?;
+    let pv = inputs::fresh_pv(cx, uid, name)
+        .await
+        .map_err(|wait| wait.prefixed("claim in dataSource not bound or invalid"))?;
+    let handle = source::clone_handle(claim, &original, pv.as_ref(), &cx.clients.capabilities.name)?;
+    Ok((handle, original.metadata, pv))
+}
 
-    /// The handle to clone, and the claim and the PV that have it.
-    pub(super) async fn read_original(
-        &self,
-        claim: &Claim,
-        key: &Key,
-    ) -> Result<(String, Meta, Option<Pv>), Hold> {
-        self.wake_on(Trigger::Bound(digest(key)));
-        let doing = format!("error getting PVC {} (namespace {:?}) from api server", key.name, key.namespace);
-        let mut original: Claim = self.fetch(key, &doing).await?;
-        self.overlook_deletion(&mut original.metadata, names::CLONE_FINALIZER);
-        let name = source::source_volume_name(claim, &original).map_err(unusable)?;
-        let volume = self
-            .read_volume(name)
-            .await
-            .map_err(|hold| hold.prefixed("claim in dataSource not bound or invalid"))?;
-        let handle = source::clone_handle(claim, &original, volume.as_ref(), &self.clients.capabilities.name);
-        Ok((handle.map_err(unusable)?, original.metadata, volume))
-    }
+/// A claim that has protected its source may finish, even if the source is deleted within the second in which the
+/// claim was made, where the timestamps cannot tell which came first.
+fn overlook_deletion(cx: &Context, uid: &Uid, source: &mut Meta, finalizer: &str) {
+    let has_started = cx.cache.borrow().claims.wanted(uid).is_some_and(|cached| cached.has_started);
+    source
+        .deletion_timestamp
+        .take_if(|_| has_started && source.finalizers.iter().any(|each| each == finalizer));
+}
 
-    /// A claim that has protected its source may finish, even if the source is deleted within the second in which
-    /// the claim was made, where the timestamps cannot tell which came first.
-    fn overlook_deletion(&self, source: &mut Meta, finalizer: &str) {
-        let has_started = self.cx.cache.borrow().claims.wanted(&self.uid).is_some_and(|row| row.has_started);
-        source
-            .deletion_timestamp
-            .take_if(|_| has_started && source.finalizers.iter().any(|each| each == finalizer));
-    }
+pub(super) async fn protect(cx: &Context, uid: &Uid, source: &Source, checked: Meta) -> Result<(), Wait> {
+    add_finalizer(cx, source, &checked).await?;
+    cx.cache.borrow_mut().claims.note_started(uid);
+    Ok(())
+}
 
-    pub(super) async fn protect_source(&self, source: &Source, checked: Meta) -> Result<(), Hold> {
-        self.add_finalizer(source, &checked).await?;
-        self.cx.cache.borrow_mut().claims.note_started(&self.uid);
-        Ok(())
-    }
-
-    async fn add_finalizer(&self, source: &Source, checked: &Meta) -> Result<(), Hold> {
-        let doing = format!("cannot protect the data source {}", source.key());
-        let mut seen = checked.clone();
-        for _ in 0..TRIES_TO_PROTECT {
-            if seen.has_finalizer(source.finalizer()) {
+async fn add_finalizer(cx: &Context, source: &Source, checked: &Meta) -> Result<(), Wait> {
+    let doing = format!("cannot protect the data source {}", source.key());
+    let mut seen = checked.clone();
+    for _ in 0..TRIES_TO_PROTECT {
+        if seen.has_finalizer(source.finalizer()) {
+            return Ok(());
+        }
+        match cx.clients.api.edit(source.kind(), &seen, Edit::AddFinalizer(source.finalizer())).await {
+            Ok(()) => return Ok(()),
+            // Many drivers' roles predate this finalizer.
+            Err(error) if error.kind == ErrorKind::Forbidden && matches!(source, Source::Snapshot(_)) => {
                 return Ok(());
             }
-            match self.clients.api.edit(source.kind(), &seen, Edit::AddFinalizer(source.finalizer())).await {
-                Ok(()) => return Ok(()),
-                // Many drivers' roles predate this finalizer.
-                Err(error) if error.kind == ErrorKind::Forbidden && matches!(source, Source::Snapshot(_)) => {
-                    return Ok(());
-                }
-                Err(error) if error.kind != ErrorKind::Conflict => return Err(Hold::api(doing, &error)),
-                Err(_) => {}
-            }
-            let fresh = self.cx.read_source(source).await.map_err(|error| Hold::api(&doing, &error))?;
-            let Some(fresh) = fresh.filter(|fresh| fresh.uid == checked.uid && !fresh.is_deleting()) else {
-                break;
-            };
-            seen = fresh;
+            Err(error) if error.kind != ErrorKind::Conflict => return Err(Wait::api(doing, &error)),
+            Err(_) => {}
         }
-        Err(unusable(format!("{doing}: it changed while it was being checked")))
+        let fresh = metadata(cx, source).await.map_err(|error| Wait::api(&doing, &error))?;
+        let Some(fresh) = fresh.filter(|fresh| fresh.uid == checked.uid && !fresh.is_deleting()) else {
+            break;
+        };
+        seen = fresh;
+    }
+    Err(Wait::polled(Reason::Source, format!("{doing}: it changed while it was being checked")))
+}
+
+async fn metadata(cx: &Context, source: &Source) -> ApiResult<Option<Meta>> {
+    let api = &cx.clients.api;
+    Ok(match source {
+        Source::Snapshot(key) => api.get::<Snapshot>(key).await?.map(|snapshot| snapshot.metadata),
+        Source::Claim(key) => api.get::<Claim>(key).await?.map(|claim| claim.metadata),
+    })
+}
+
+/// Takes our finalizers off the sources that nothing is being copied from. Returns once the queue is closed.
+pub async fn serve(cx: &Context) {
+    let pass = async |source: Source| match remove_finalizer(cx, &source).await {
+        Ok(requeue) => requeue,
+        Err(error) if matches!(error.kind, ErrorKind::NotFound | ErrorKind::NotServed) => Requeue::Done,
+        Err(error) if error.kind == ErrorKind::Conflict => Requeue::SOON,
+        Err(error) => {
+            warn!(source = %source.key(), finalizer = source.finalizer(), %error, "Cannot remove a finalizer");
+            Requeue::Poll
+        }
+    };
+    cx.sources.serve(cx.clients.config.source_workers, &pass).await;
+}
+
+/// Finds the finalizers that a crash, or the Go sidecar, has left on snapshots. Never returns.
+pub async fn sweep(cx: &Context, interval: Duration) {
+    cx.watchers.volumes.until_listed_or_failed().await;
+    loop {
+        let each = |snapshot: Snapshot| {
+            if snapshot.metadata.has_finalizer(names::SNAPSHOT_FINALIZER) {
+                cx.sources.wake(Source::Snapshot(snapshot.metadata.key()));
+            }
+        };
+        if !cx.clients.permissions.lacks("list", Kind::Snapshot)
+            && let Err(error) = cx.clients.api.list(&Scope::default(), each).await
+        {
+            debug!(%error, "Snapshots cannot be listed, so this sweep is left out");
+        }
+        sleep(interval).await;
+    }
+}
+
+async fn remove_finalizer(cx: &Context, source: &Source) -> ApiResult<Requeue> {
+    let wake_on = |trigger| cx.sources.wake_on(source, trigger);
+    let may = |verb| cx.clients.capabilities.snapshots && !cx.clients.permissions.lacks(verb, Kind::Snapshot);
+    if matches!(source, Source::Snapshot(_)) && !(may("get") && may("update")) {
+        return Ok(Requeue::Done);
+    }
+    if !cx.watchers.claims.is_current() || cx.journal.is_loading() {
+        wake_on(Trigger::Watcher(Kind::Claim));
+        wake_on(Trigger::Journal);
+        return Ok(Requeue::IDLE);
+    }
+    wake_on(Trigger::Dependents(digest(source.key())));
+    let is_copying = |record: &page::Record| {
+        record.intent.source() == Some(source) && record.status.is_current() && record.status.parked.is_none()
+    };
+    let is_for_live_claim =
+        |record: &page::Record| is_copying(record) && cx.wanted_claim(&record.intent.claim_uid).is_some();
+    if !cx.journal.records(is_for_live_claim).is_empty() {
+        return Ok(Requeue::IDLE);
+    }
+    // As with the Go sidecar, a claim keeps its finalizer until it is deleted.
+    let is_due = |meta: &Meta| {
+        meta.has_finalizer(source.finalizer()) && (meta.is_deleting() || source.kind() != Kind::Claim)
+    };
+    let Some(meta) = metadata(cx, source).await?.filter(is_due) else { return Ok(Requeue::Done) };
+    let is_needed = || {
+        !cx.journal.records(is_for_live_claim).is_empty()
+            || cx.cache.borrow().claims.dependents(source).any(|dependent| holds(dependent, source, &meta))
+    };
+    // Another pod may have written an intent since the pages were last read.
+    if !is_needed() && !cx.journal.refresh().await {
+        return Ok(Requeue::Poll);
+    }
+    if is_needed() {
+        return Ok(Requeue::IDLE);
+    }
+    if let Some(record) = cx.journal.records(is_copying).first() {
+        if !meta.is_deleting() {
+            // No watch reports a snapshot's deletion.
+            return Ok(Requeue::Poll);
+        }
+        if let Some(left) = meta.left_after_deletion(LONGEST_PROTECTION, (cx.clients.clock)()) {
+            report_protection(cx, source, &meta, &record.intent.volume);
+            return Ok(Requeue::After(left));
+        }
+    }
+    cx.clients.api.edit(source.kind(), &meta, Edit::RemoveFinalizer(source.finalizer())).await?;
+    Ok(Requeue::Done)
+}
+
+/// Whether a pending claim keeps its source. A deleted snapshot is kept only for restores that are under way, or
+/// that are another sidecar's to judge.
+fn holds(dependent: &CachedClaim, source: &Source, meta: &Meta) -> bool {
+    let claim = &dependent.claim;
+    let is_anothers = dependent.waiting.is_none() && claim.provisioner().is_some();
+    let is_idle = !is_anothers && dependent.waiting != Some(Reason::Queued);
+    // Within the second of the deletion, only the sidecar that serves the claim knows which came first.
+    let may_have_started =
+        dependent.has_started || is_anothers && claim.metadata.creation_timestamp == meta.deletion_timestamp;
+    (may_have_started || may_outlast(&claim.metadata, meta))
+        && !(is_idle && meta.is_deleting() && source.kind() == Kind::Snapshot)
+}
+
+fn report_protection(cx: &Context, source: &Source, meta: &Meta, volume: &str) {
+    let resource = source.kind().resource();
+    let about = Reference {
+        kind: resource.kind.into(),
+        api_version: format!("{}/v1", resource.group).trim_start_matches('/').into(),
+        namespace: meta.namespace.clone(),
+        name: meta.name.clone(),
+        uid: meta.uid.clone(),
+        resource_version: meta.resource_version.clone(),
+    };
+    let message = format!(
+        "the deletion waits, for five minutes at most, because the driver may still be copying to volume {volume}, \
+         whose claim is gone. To end the wait, run `csi-provisioner intents forget {volume} --yes`"
+    );
+    cx.clients.events.normal(about, "SourceProtected", message);
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use tokio::time::Instant;
+
+    use super::*;
+
+    #[test]
+    fn a_claim_from_the_second_of_the_deletion_holds_its_source_unless_we_know_better() {
+        let deleted = json!({"deletionTimestamp": "2026-01-01T00:00:05Z"});
+        let (source, meta) = (Source::Claim(Key::default()), serde_json::from_value(deleted).unwrap());
+        let holds = |second: u8, waiting, has_started| {
+            let created = format!("2026-01-01T00:00:0{second}Z");
+            let metadata =
+                json!({"creationTimestamp": created, "annotations": {names::STORAGE_PROVISIONER: "d"}});
+            let claim = serde_json::from_value(json!({"metadata": metadata})).unwrap();
+            holds(&CachedClaim { claim, waiting, since: Instant::now(), has_started }, &source, &meta)
+        };
+        assert_eq!([4, 5, 6].map(|second| holds(second, None, false)), [true, true, false]);
+        assert_eq!([4, 5, 6].map(|second| holds(second, Some(Reason::Source), false)), [true, false, false]);
+        assert!(holds(5, Some(Reason::Secret), true));
     }
 }

@@ -1,179 +1,232 @@
-//! Brings each feed's changes into the view, and wakes the work that they concern.
+//! Wakes the work that news concerns: each watcher's changes, which go into the cache, and news from the journal,
+//! the driver and the access reviews.
 
 use std::rc::Rc;
 
+use futures::FutureExt;
 use tokio::time::Instant;
 
 use super::{Context, Trigger};
 use crate::cluster::watcher::Update;
 use crate::controller::cache::Attachments;
+use crate::journal::Notice;
 use crate::model::Reason;
+use crate::model::digest;
 use crate::model::{Attachment, Claim, Class, CsiNode, Kind, Map, Node, Pv, names};
+use crate::plan::intent::Intent;
 use crate::plan::source::Source;
-use crate::runtime::digest;
+use crate::runtime::run_all;
 
-impl Context {
-    pub(super) fn apply_claim(&self, update: Update<Claim>) {
-        match update {
-            Update::ListBegins => self.cache.borrow_mut().claims.begin_list(),
-            Update::Put(claim) => {
-                let meta = &claim.metadata;
-                match (meta.has_finalizer(names::CLONE_FINALIZER), meta.is_deleting()) {
-                    (true, true) if self.clients.capabilities.clones => {
-                        self.sources.wake(Source::Claim(meta.key()))
-                    }
-                    (false, false) if !claim.is_pending() => {
-                        self.claims.notify(&Trigger::Bound(digest(meta.key())))
-                    }
-                    _ => {}
+pub(super) fn apply_claim(cx: &Context, update: Update<Claim>) {
+    match update {
+        Update::ListBegins => cx.cache.borrow_mut().claims.begin_list(),
+        Update::Put(claim) => {
+            let meta = &claim.metadata;
+            match (meta.has_finalizer(names::CLONE_FINALIZER), meta.is_deleting()) {
+                (true, true) if cx.clients.capabilities.clones => cx.sources.wake(Source::Claim(meta.key())),
+                (false, false) if !claim.is_pending() => {
+                    cx.claims.notify(&Trigger::Bound(digest(meta.key())))
                 }
-                self.set_claim(claim.metadata.uid.as_str().into(), Some(claim));
+                _ => {}
             }
-            Update::Deleted(claim) => self.set_claim(claim.metadata.uid.into(), None),
-            Update::ListEnds => {
-                let vanished = self.cache.borrow().claims.vanished();
-                vanished.into_iter().for_each(|uid| self.set_claim(uid, None));
-            }
-            Update::Status => {}
+            set_claim(cx, claim.metadata.uid.as_str().into(), Some(claim));
         }
+        Update::Deleted(claim) => set_claim(cx, claim.metadata.uid.into(), None),
+        Update::ListEnds => {
+            let vanished = cx.cache.borrow().claims.vanished();
+            vanished.into_iter().for_each(|uid| set_claim(cx, uid, None));
+        }
+        Update::Status => {}
     }
+}
 
-    fn set_claim(&self, uid: Rc<str>, claim: Option<Claim>) {
-        let change = self.cache.borrow_mut().claims.set(&uid, claim, &self.clients.ownership, Instant::now());
-        if let Some((source, ours)) = change.released {
-            self.note_released(source, ours);
-        }
-        if change.annotations_changed {
-            self.notify(Trigger::Annotations(digest(&uid)));
-        }
-        if change.needs_attempt {
-            self.claims.wake(uid);
-        }
+fn set_claim(cx: &Context, uid: Rc<str>, claim: Option<Claim>) {
+    let change = cx.cache.borrow_mut().claims.set(&uid, claim, &cx.clients.ownership, Instant::now());
+    if let Some((source, ours)) = change.released {
+        cx.notify_source(source, ours);
     }
+    if change.annotations_changed {
+        cx.notify(Trigger::Annotations(digest(&uid)));
+    }
+    if change.needs_attempt {
+        cx.claims.wake(uid);
+    }
+}
 
-    pub(super) fn apply_volume(&self, update: Update<Pv>) {
-        match update {
-            Update::ListBegins => {
-                // PVs may have come and gone in the gap.
-                if self.cache.borrow_mut().volumes.begin_list() {
-                    self.raise_doubt();
-                }
+pub(super) fn apply_volume(cx: &Context, update: Update<Pv>) {
+    match update {
+        Update::ListBegins => cx.cache.borrow_mut().volumes.begin_list(),
+        Update::Put(volume) => {
+            let may_patch = !cx.clients.permissions.lacks("patch", Kind::Pv);
+            if cx.cache.borrow_mut().volumes.put(&volume, &cx.clients.ownership, may_patch) {
+                cx.volumes.wake(volume.metadata.name.into());
             }
-            Update::Put(volume) => {
-                let may_patch = !self.clients.permissions.lacks("patch", Kind::Pv);
-                if self.cache.borrow_mut().volumes.put(&volume, &self.clients.ownership, may_patch) {
-                    self.volumes.wake(volume.metadata.name.into());
-                }
-            }
-            Update::Deleted(volume) => self.remove_volume(&volume),
-            Update::ListEnds => {
-                let cache = &mut *self.cache.borrow_mut();
-                cache.volumes.end_list().into_iter().for_each(|name| self.volumes.wake(name));
-                for row in cache.claims.rows().filter(|row| row.waiting == Some(Reason::Binding)) {
-                    if !cache.volumes.has_name(&self.clients.config.naming.volume(&row.claim.metadata.uid)) {
-                        self.claims.wake(row.claim.metadata.uid.as_str().into());
-                    }
+        }
+        Update::Deleted(volume) => remove_volume(cx, &volume),
+        Update::ListEnds => {
+            let cache = &mut *cx.cache.borrow_mut();
+            cache.volumes.end_list().into_iter().for_each(|name| cx.volumes.wake(name));
+            for row in cache.claims.rows().filter(|row| row.waiting == Some(Reason::Binding)) {
+                if !cache.volumes.has_name(&cx.clients.config.naming.volume(&row.claim.metadata.uid)) {
+                    cx.claims.wake(row.claim.metadata.uid.as_str().into());
                 }
             }
-            Update::Status => {}
+        }
+        Update::Status => {}
+    }
+}
+
+fn remove_volume(cx: &Context, volume: &Pv) {
+    let name = volume.metadata.name.as_str();
+    if cx.cache.borrow_mut().volumes.remove(volume, &cx.clients.capabilities.name) {
+        cx.volumes.wake(name.into());
+    }
+    if let Some(uid) = volume.claim_uid().filter(|uid| cx.cache.borrow().claims.wanted(uid).is_some()) {
+        cx.claims.wake(uid.into());
+    }
+    cx.notify(Trigger::PvDeleted(digest(name)));
+}
+
+pub(super) fn apply_class(cx: &Context, update: Update<Class>) {
+    let classes = &mut cx.cache.borrow_mut().classes;
+    let changes = match update {
+        Update::ListBegins => return classes.begin_list(),
+        Update::Put(class) => {
+            // Touching a class is how an operator asks for its capacity to be looked at.
+            if cx.watchers.classes.is_listed() {
+                cx.capacity_changes.note_class(&class.metadata.name);
+            }
+            vec![(class.metadata.name.as_str().into(), Some(class))]
+        }
+        Update::Deleted(class) => vec![(class.metadata.name.into(), None)],
+        Update::ListEnds => classes.vanished().into_iter().map(|name| (name, None)).collect(),
+        Update::Status => return,
+    };
+    for (name, class) in changes {
+        if classes.set(&name, class) {
+            cx.notify(Trigger::Class(digest(name)));
         }
     }
+}
 
-    fn remove_volume(&self, volume: &Pv) {
-        let name = volume.metadata.name.as_str();
-        if self.cache.borrow_mut().volumes.remove(volume, &self.clients.capabilities.name) {
-            self.volumes.wake(name.into());
+pub(super) fn apply_attachment(cx: &Context, update: Update<Attachment>) {
+    let attachments = &mut cx.cache.borrow_mut().attachments;
+    match update {
+        Update::ListBegins => *attachments = Attachments::default(),
+        Update::Put(attachment) => attachments.put(attachment),
+        Update::Deleted(attachment) => {
+            attachments.remove(&attachment);
+            if let Some(volume) = &attachment.spec.source.persistent_volume_name {
+                cx.notify(Trigger::Detached(digest(volume)));
+            }
         }
-        if !(volume.is_released() && volume.has_delete_policy()) {
-            self.note_kept(volume);
-        }
-        if let Some(uid) = volume.claim_uid().filter(|uid| self.cache.borrow().claims.wanted(uid).is_some()) {
-            self.raise_doubt();
-            self.claims.wake(uid.into());
-        }
-        self.notify(Trigger::VolumeDeleted(digest(name)));
+        Update::ListEnds | Update::Status => {}
     }
+}
 
-    pub(super) fn apply_class(&self, update: Update<Class>) {
-        let classes = &mut self.cache.borrow_mut().classes;
-        let changes = match update {
-            Update::ListBegins => return classes.begin_list(),
-            Update::Put(class) => {
-                // Touching a class is how an operator asks for its capacity to be looked at.
-                if self.watchers.classes.is_listed() {
-                    self.usage.note_class(&class.metadata.name);
+pub(super) fn apply_registration(cx: &Context, update: Update<CsiNode>) {
+    let set = |name: &str, keys| {
+        if cx.cache.borrow_mut().nodes.set_registration(name, keys) {
+            note_node(cx, name);
+        }
+    };
+    match &update {
+        Update::ListBegins => cx.cache.borrow_mut().nodes.begin_registration_list(),
+        Update::Put(node) => {
+            set(&node.metadata.name, Some(node.topology_keys(&cx.clients.capabilities.name)))
+        }
+        Update::Deleted(node) => set(&node.metadata.name, None),
+        Update::ListEnds => {
+            let vanished = cx.cache.borrow().nodes.vanished_registrations();
+            vanished.iter().for_each(|name| set(name, None));
+        }
+        Update::Status => {}
+    }
+    if cx.cache.borrow_mut().nodes.keep_new_keys() {
+        cx.watchers.nodes.list_again();
+    }
+}
+
+pub(super) fn apply_node(cx: &Context, update: Update<Node>) {
+    let set = |name: &str, labels: Option<Map>| {
+        if cx.cache.borrow_mut().nodes.set_node(name, labels) {
+            note_node(cx, name);
+        }
+    };
+    match update {
+        Update::ListBegins => cx.cache.borrow_mut().nodes.begin_node_list(),
+        Update::Put(node) => set(&node.metadata.name, Some(node.metadata.labels)),
+        Update::Deleted(node) => set(&node.metadata.name, None),
+        Update::ListEnds => {
+            let vanished = cx.cache.borrow().nodes.vanished_nodes();
+            vanished.iter().for_each(|name| set(name, None));
+        }
+        Update::Status => {}
+    }
+}
+
+fn note_node(cx: &Context, name: &str) {
+    cx.notify(Trigger::Node(digest(name)));
+    cx.notify(Trigger::AnyNode);
+}
+
+/// Never returns.
+pub async fn forward(cx: &Context) {
+    run_all([
+        forward_journal(cx).boxed_local(),
+        forward_driver(cx).boxed_local(),
+        forward_permissions(cx).boxed_local(),
+    ])
+    .await;
+}
+
+async fn forward_journal(cx: &Context) {
+    loop {
+        for notice in cx.journal.notices().await {
+            match notice {
+                Notice::Adopted(intent) => {
+                    cx.replays.ask();
+                    cx.claims.wake_as_retry(intent.claim_uid.as_str().into());
                 }
-                vec![(class.metadata.name.as_str().into(), Some(class))]
-            }
-            Update::Deleted(class) => vec![(class.metadata.name.into(), None)],
-            Update::ListEnds => classes.vanished().into_iter().map(|name| (name, None)).collect(),
-            Update::Status => return,
-        };
-        for (name, class) in changes {
-            if classes.set(&name, class) {
-                self.notify(Trigger::Class(digest(name)));
-            }
-        }
-    }
-
-    pub(super) fn apply_attachment(&self, update: Update<Attachment>) {
-        let attachments = &mut self.cache.borrow_mut().attachments;
-        match update {
-            Update::ListBegins => *attachments = Attachments::default(),
-            Update::Put(attachment) => attachments.put(attachment),
-            Update::Deleted(attachment) => {
-                attachments.remove(&attachment);
-                if let Some(volume) = &attachment.spec.source.persistent_volume_name {
-                    self.notify(Trigger::Detached(digest(volume)));
+                Notice::Closed(intent) => {
+                    cx.notify(Trigger::Intent(digest(&intent.volume)));
+                    note_intent(cx, &intent);
                 }
+                Notice::Changed(intent) => note_intent(cx, &intent),
+                Notice::Availability => cx.notify(Trigger::Journal),
             }
-            Update::ListEnds | Update::Status => {}
         }
     }
+}
 
-    pub(super) fn apply_registration(&self, update: Update<CsiNode>) {
-        let set = |name: &str, keys| {
-            if self.cache.borrow_mut().nodes.set_registration(name, keys) {
-                self.note_node(name);
-            }
-        };
-        match &update {
-            Update::ListBegins => self.cache.borrow_mut().nodes.begin_registration_list(),
-            Update::Put(node) => {
-                set(&node.metadata.name, Some(node.topology_keys(&self.clients.capabilities.name)))
-            }
-            Update::Deleted(node) => set(&node.metadata.name, None),
-            Update::ListEnds => {
-                let vanished = self.cache.borrow().nodes.vanished_registrations();
-                vanished.iter().for_each(|name| set(name, None));
-            }
-            Update::Status => {}
-        }
-        if self.cache.borrow_mut().nodes.keep_new_keys() {
-            self.watchers.nodes.list_again();
+fn note_intent(cx: &Context, intent: &Intent) {
+    if cx.journal.of_claim(&intent.claim_uid).is_empty() {
+        cx.replays.forget_claim(&intent.claim_uid);
+    }
+    if let Some(source) = intent.source() {
+        cx.notify_source(source.clone(), true);
+    }
+}
+
+async fn forward_driver(cx: &Context) {
+    let driver = &cx.clients.driver;
+    loop {
+        driver.changed.raised().await;
+        if driver.is_up() {
+            cx.notify(Trigger::DriverConnected);
         }
     }
+}
 
-    pub(super) fn apply_node(&self, update: Update<Node>) {
-        let set = |name: &str, labels: Option<Map>| {
-            if self.cache.borrow_mut().nodes.set_node(name, labels) {
-                self.note_node(name);
-            }
-        };
-        match update {
-            Update::ListBegins => self.cache.borrow_mut().nodes.begin_node_list(),
-            Update::Put(node) => set(&node.metadata.name, Some(node.metadata.labels)),
-            Update::Deleted(node) => set(&node.metadata.name, None),
-            Update::ListEnds => {
-                let vanished = self.cache.borrow().nodes.vanished_nodes();
-                vanished.iter().for_each(|name| set(name, None));
-            }
-            Update::Status => {}
+async fn forward_permissions(cx: &Context) {
+    let permissions = &cx.clients.permissions;
+    loop {
+        let lacked_patch = permissions.lacks("patch", Kind::Pv);
+        permissions.changed.raised().await;
+        cx.notify(Trigger::Permissions);
+        // The cache kept no note of the PVs that could not be given their finalizer.
+        if lacked_patch && !permissions.lacks("patch", Kind::Pv) {
+            cx.watchers.volumes.list_again();
         }
-    }
-
-    fn note_node(&self, name: &str) {
-        self.notify(Trigger::Node(digest(name)));
-        self.notify(Trigger::AnyNode);
     }
 }

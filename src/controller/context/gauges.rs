@@ -1,28 +1,41 @@
 //! The gauges that describe the work in hand. They are computed for each scrape, and at no other time.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 use std::time::Duration;
 
 use super::Context;
-use super::stats::Stats;
-use crate::journal::page::{IntentStatus, Record};
+use crate::journal::page::Record;
 use crate::model::Reason;
+use crate::plan::volume::Kept;
 use crate::runtime::metrics::{METRICS, QueueMetrics, clear_work_gauges};
 
-impl Context {
-    pub fn measure(&self) {
-        self.claims.measure();
-        self.volumes.measure();
-        self.sources.measure();
-        let cache = self.cache.borrow();
-        set_waiting(cache.claims.rows().filter_map(|row| Some((row.waiting?, row.since.elapsed()))));
-        set_intents(&self.journal.open_records(), (self.clients.clock)().as_second());
-        set_stats(&self.stats.borrow());
-        for (feed, silence) in
-            self.watchers.all().into_iter().filter_map(|feed| Some((feed, feed.silence()?)))
-        {
-            METRICS.watch_age.with_label_values(&[feed.kind.resource().plural]).set(silence.as_secs_f64());
-        }
+/// No intent is suspect, but dashboards may select that series.
+const INTENT_STATES: [&str; 5] = ["open", "suspect", "parked", "superseded", "refused"];
+
+/// What the controllers note between passes, and the cache cannot show.
+#[derive(Default)]
+pub struct Stats {
+    /// Why each PV that should go is still there, by its name.
+    pub blocked: BTreeMap<Rc<str>, Reason>,
+    /// The UIDs of the claims whose volume exists, and whose PV could not be saved.
+    pub unsaved: BTreeSet<Rc<str>>,
+}
+
+pub fn measure(cx: &Context) {
+    cx.claims.measure();
+    cx.volumes.measure();
+    cx.sources.measure();
+    let cache = cx.cache.borrow();
+    set_waiting(cache.claims.rows().filter_map(|row| Some((row.waiting?, row.since.elapsed()))));
+    set_intents(
+        &cx.journal.records(|record| record.status.unconfirmed.is_none()),
+        (cx.clients.clock)().as_second(),
+    );
+    set_stats(&cx.stats.borrow());
+    set_kept(|kept| cache.volumes.count_kept(kept), cx.journal.count_unconfirmed());
+    for (feed, silence) in cx.watchers.all().into_iter().filter_map(|feed| Some((feed, feed.silence()?))) {
+        METRICS.watch_age.with_label_values(&[feed.kind.resource().plural]).set(silence.as_secs_f64());
     }
 }
 
@@ -31,7 +44,15 @@ pub fn clear_gauges() {
     set_waiting(std::iter::empty());
     set_intents(&[], 0);
     set_stats(&Stats::default());
+    set_kept(|_| 0, 0);
     clear_work_gauges();
+}
+
+fn set_kept(count: impl Fn(Kept) -> usize, unconfirmed: usize) {
+    for kept in Kept::ALL {
+        METRICS.kept_volumes.with_label_values(&[kept.label()]).set(count(kept) as f64);
+    }
+    METRICS.unconfirmed_volumes.set(unconfirmed as f64);
 }
 
 fn set_waiting(claims: impl Iterator<Item = (Reason, Duration)>) {
@@ -48,7 +69,7 @@ fn set_waiting(claims: impl Iterator<Item = (Reason, Duration)>) {
 }
 
 fn set_intents(records: &[Record], now: i64) {
-    for state in IntentStatus::STATES {
+    for state in INTENT_STATES {
         let count = records.iter().filter(|record| record.status.state() == state).count();
         METRICS.intents.with_label_values(&[state]).set(count as f64);
     }

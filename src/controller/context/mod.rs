@@ -1,57 +1,59 @@
-//! What the workers share during one spell of work: the view, its feeds, the journal and the queues.
+//! What the controllers share during one leader term: the cache and its watchers, the journal, and the queues.
 //!
-//! All of it is forgotten when the lead is lost. News flows one way: `changes` brings it into the view and
-//! announces it as a `Trigger`, which wakes the queued work that listens for it.
+//! All of it is forgotten when the lead is lost. News flows one way: `changes` brings it into the cache and notifies
+//! a `Trigger`, which wakes the queued work that waits for it.
 
-mod changes;
+mod capacity_changes;
+pub mod changes;
 mod clients;
-mod doubt;
-mod gauges;
-mod relay;
-mod scan;
-mod stats;
-mod trigger;
-mod usage;
-mod watchers;
-mod watches;
+pub mod delete;
+pub mod gauges;
+pub mod history;
+mod lookup;
+mod wait;
+pub mod watches;
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::rc::Rc;
 
-use tokio::time::Instant;
+use tokio::sync::Mutex;
 
+use self::capacity_changes::CapacityChanges;
 pub use self::clients::Clients;
-pub use self::gauges::clear_gauges;
-use self::scan::Scans;
-use self::stats::Stats;
-pub use self::trigger::Trigger;
-use self::usage::CapacityChanges;
-use self::watchers::Watchers;
-pub use self::watches::HEALTH_PART;
-use crate::cluster::ApiResult;
+use self::gauges::Stats;
+use self::history::Replays;
+pub use self::lookup::FoundPvs;
+use self::lookup::PvLookup;
+pub use self::wait::{Trigger, Wait};
+use self::watches::Watchers;
 use crate::cluster::election::Epoch;
 use crate::controller::cache::Cache;
 use crate::journal::Journal;
-use crate::model::{Claim, Meta, Snapshot};
+use crate::model::{Claim, digest};
+use crate::plan::proof::History;
 use crate::plan::source::Source;
-use crate::runtime::{Queue, digest};
+use crate::runtime::Queue;
 
 pub struct Context {
     pub clients: Rc<Clients>,
     pub journal: Journal,
     pub cache: RefCell<Cache>,
     pub watchers: Watchers,
-    pub scans: Scans,
-    /// When there last was a reason to doubt the view.
-    doubted: Cell<Option<Instant>>,
+    pub history: RefCell<History>,
+    pub replays: Replays,
+    pub pv_lookup: PvLookup,
     pub stats: RefCell<Stats>,
-    pub usage: CapacityChanges,
+    pub capacity_changes: CapacityChanges,
     /// By the claim's UID, which may outlive the claim.
     pub claims: Queue<Rc<str>, Trigger>,
     /// By the PV's name.
     pub volumes: Queue<Rc<str>, Trigger>,
     /// The data sources whose finalizer may have to go.
     pub sources: Queue<Source, Trigger>,
+    /// Held to ask for one PV by name before all are listed.
+    pub reading_pv: Mutex<()>,
+    /// Held to write this node's name on a claim.
+    pub selecting_node: Mutex<()>,
 }
 
 impl Context {
@@ -67,15 +69,23 @@ impl Context {
             ),
             cache: RefCell::default(),
             watchers: Watchers::new(config),
-            scans: Scans::default(),
-            doubted: Cell::new(None),
+            history: RefCell::default(),
+            replays: Replays::default(),
+            pv_lookup: PvLookup::default(),
             stats: RefCell::default(),
-            usage: CapacityChanges::new(config.capacity.is_some()),
+            capacity_changes: CapacityChanges::new(config.capacity.is_some()),
             claims: Queue::new("claims", config.retry).within(config.api_rate),
             volumes: Queue::new("volumes", config.retry).within(config.api_rate),
             sources: Queue::new("sources", config.retry),
+            reading_pv: Mutex::default(),
+            selecting_node: Mutex::default(),
             clients,
         }
+    }
+
+    /// The claim, if the cache shows it as awaiting a volume from us.
+    pub fn wanted_claim(&self, uid: &str) -> Option<Rc<Claim>> {
+        self.cache.borrow().claims.wanted(uid).map(|cached| cached.claim.clone())
     }
 
     pub fn notify(&self, trigger: Trigger) {
@@ -83,27 +93,19 @@ impl Context {
         self.volumes.notify(&trigger);
         self.sources.notify(&trigger);
         if matches!(trigger, Trigger::Class(_) | Trigger::AnyNode | Trigger::Watcher(_)) {
-            self.usage.layout_changed.raise();
+            self.capacity_changes.layout_changed.raise();
         }
     }
 
-    /// Something has stopped reading this source. Snapshots are not watched, so those of `ours` are looked at now.
-    pub fn note_released(&self, source: Source, ours: bool) {
-        self.notify(Trigger::Readers(digest(source.key())));
+    /// Something has stopped copying from this source. Snapshots are not watched, so those of `ours` are looked at now.
+    pub fn notify_source(&self, source: Source, ours: bool) {
+        self.notify(Trigger::Dependents(digest(source.key())));
         if ours && matches!(source, Source::Snapshot(_)) {
             self.sources.wake(source);
         }
     }
 
-    pub async fn read_source(&self, source: &Source) -> ApiResult<Option<Meta>> {
-        let api = &self.clients.api;
-        Ok(match source {
-            Source::Snapshot(key) => api.get::<Snapshot>(key).await?.map(|snapshot| snapshot.metadata),
-            Source::Claim(key) => api.get::<Claim>(key).await?.map(|claim| claim.metadata),
-        })
-    }
-
-    /// Lets the attempts that are running end, and starts no others.
+    /// Lets the work that is running end, and starts no other.
     pub fn close(&self) {
         self.claims.close();
         self.volumes.close();

@@ -1,89 +1,128 @@
 //! Which feeds are followed, in what order they start, and what their state says about our health.
 
+use std::time::Duration;
+
 use futures::FutureExt;
 
-use super::{Context, Trigger};
+use super::{Context, Trigger, changes, history};
 use crate::cluster::Scope;
 use crate::cluster::needs::watches_nodes;
-use crate::cluster::watcher::{Update, Watcher};
-use crate::model::Reason;
-use crate::model::{Kind, Record};
+use crate::cluster::watcher::{Progress, Update, Watcher};
+use crate::model::config::Config;
+use crate::model::{Claim, Kind, Pv, Reason, Record};
 use crate::runtime::health::Condition;
 use crate::runtime::run_all;
 
 /// The name of the feeds' fault in `Health`.
 pub const HEALTH_PART: Reason = Reason::Api;
 
-impl Context {
-    /// Keeps the view current and answers scans. It writes nothing, and never returns.
-    pub async fn watch(&self) {
-        let (clients, watchers) = (&*self.clients, &self.watchers);
-        // Once the journal has our stamp no earlier leader can start a volume, so the list misses none of theirs.
-        let claims = async {
-            self.journal.until_loaded_or_failed().await;
-            self.follow(&watchers.claims, Self::apply_claim).await;
-        };
-        // A waiting claim needs neither of these long lists, so they give way to that of the claims.
-        let volumes = async {
-            watchers.claims.until_listed_or_failed().await;
-            clients.permissions.changed.until(|| clients.permissions.are_basics_asked()).await;
-            self.follow(&watchers.volumes, Self::apply_volume).await;
-        };
-        let attachments = async {
-            watchers.claims.until_listed_or_failed().await;
-            self.follow(&watchers.attachments, Self::apply_attachment).await;
-        };
-        // The registrations say which labels are worth keeping.
-        let nodes = async {
-            watchers.registrations.until_listed_or_failed().await;
-            self.follow(&watchers.nodes, Self::apply_node).await;
-        };
-        let mut tasks = vec![
-            self.follow(&watchers.classes, Self::apply_class).boxed_local(),
-            claims.boxed_local(),
-            volumes.boxed_local(),
-            self.scans.answer(&clients.api, &clients.capabilities.name).boxed_local(),
-        ];
-        if self.follows(Kind::Attachment) {
-            tasks.push(attachments.boxed_local());
-        }
-        if self.follows(Kind::Node) {
-            tasks.push(self.follow(&watchers.registrations, Self::apply_registration).boxed_local());
-            tasks.push(nodes.boxed_local());
-        }
-        run_all(tasks).await;
-    }
+/// One for each kind that the cache follows.
+pub struct Watchers {
+    pub claims: Watcher,
+    pub volumes: Watcher,
+    pub classes: Watcher,
+    pub attachments: Watcher,
+    pub registrations: Watcher,
+    pub nodes: Watcher,
+    /// Between tries, for these and any other feed.
+    pub longest_delay: Duration,
+}
 
-    /// The feeds that `watch` keeps current, for this driver and configuration.
-    pub fn followed_watchers(&self) -> impl Iterator<Item = &Watcher> {
-        self.watchers.all().into_iter().filter(|feed| self.follows(feed.kind))
-    }
-
-    fn follows(&self, kind: Kind) -> bool {
-        match kind {
-            Kind::Attachment => self.clients.capabilities.attaches,
-            Kind::Node | Kind::CsiNode => watches_nodes(&self.clients.config, &self.clients.capabilities),
-            _ => true,
+impl Watchers {
+    pub fn new(config: &Config) -> Self {
+        // With an instance on every node, a recovering API server must not be rushed.
+        let longest_delay = Duration::from_secs(if config.node.is_some() { 30 } else { 3 });
+        Self {
+            claims: Watcher::new(Kind::Claim, longest_delay),
+            volumes: Watcher::new(Kind::Pv, longest_delay),
+            classes: Watcher::new(Kind::Class, longest_delay),
+            attachments: Watcher::new(Kind::Attachment, longest_delay),
+            registrations: Watcher::new(Kind::CsiNode, longest_delay),
+            nodes: Watcher::new(Kind::Node, longest_delay),
+            longest_delay,
         }
     }
 
-    async fn follow<R: Record>(&self, feed: &Watcher, apply: fn(&Self, Update<R>)) {
-        let each = |update| match update {
-            Update::Status => self.note_status(R::KIND),
-            update => apply(self, update),
-        };
-        feed.follow(&self.clients.api, &Scope::default(), each).await;
+    pub fn all(&self) -> [&Watcher; 6] {
+        [&self.claims, &self.volumes, &self.classes, &self.attachments, &self.registrations, &self.nodes]
     }
+}
 
-    fn note_status(&self, kind: Kind) {
-        // Without topology only capacity tracking follows the nodes, and it reports for itself.
-        let needs_nodes = self.clients.uses_topology();
-        let is_vital = |feed: &&Watcher| needs_nodes || !matches!(feed.kind, Kind::Node | Kind::CsiNode);
-        let troubles: Vec<String> =
-            self.watchers.all().into_iter().filter(is_vital).filter_map(Watcher::last_error).collect();
-        self.clients
-            .health
-            .set(HEALTH_PART, (!troubles.is_empty()).then(|| Condition::NotReady(troubles.join("; "))));
-        self.notify(Trigger::Watcher(kind));
+/// Keeps the cache and the history current, and answers lookups. It writes nothing, and never returns.
+pub async fn watch(cx: &Context) {
+    let (clients, watchers) = (&*cx.clients, &cx.watchers);
+    // Once the journal has our epoch no earlier leader can start a volume, so the list misses none of theirs.
+    let claims = async {
+        cx.journal.until_loaded_or_failed().await;
+        follow(cx, &watchers.claims, changes::apply_claim, history::follow).await;
+    };
+    // A waiting claim needs neither of these long lists, so they give way to that of the claims.
+    let volumes = async {
+        watchers.claims.until_listed_or_failed().await;
+        clients.permissions.changed.until(|| clients.permissions.are_basics_asked()).await;
+        follow(cx, &watchers.volumes, changes::apply_volume, history::follow).await;
+    };
+    let attachments = async {
+        watchers.claims.until_listed_or_failed().await;
+        follow(cx, &watchers.attachments, changes::apply_attachment, |_, _| {}).await;
+    };
+    // The registrations say which labels are worth keeping.
+    let nodes = async {
+        watchers.registrations.until_listed_or_failed().await;
+        follow(cx, &watchers.nodes, changes::apply_node, |_, _| {}).await;
+    };
+    let mut tasks = vec![
+        follow(cx, &watchers.classes, changes::apply_class, |_, _| {}).boxed_local(),
+        claims.boxed_local(),
+        volumes.boxed_local(),
+        history::replay_when_asked::<Claim>(cx).boxed_local(),
+        history::replay_when_asked::<Pv>(cx).boxed_local(),
+        cx.pv_lookup.answer(&clients.api, &clients.capabilities.name).boxed_local(),
+    ];
+    if follows(cx, Kind::Attachment) {
+        tasks.push(attachments.boxed_local());
     }
+    if follows(cx, Kind::Node) {
+        tasks.push(follow(cx, &watchers.registrations, changes::apply_registration, |_, _| {}).boxed_local());
+        tasks.push(nodes.boxed_local());
+    }
+    run_all(tasks).await;
+}
+
+/// The feeds that `watch` keeps current, for this driver and configuration.
+pub fn followed_watchers(cx: &Context) -> impl Iterator<Item = &Watcher> {
+    cx.watchers.all().into_iter().filter(|feed| follows(cx, feed.kind))
+}
+
+fn follows(cx: &Context, kind: Kind) -> bool {
+    match kind {
+        Kind::Attachment => cx.clients.capabilities.attaches,
+        Kind::Node | Kind::CsiNode => watches_nodes(&cx.clients.config, &cx.clients.capabilities),
+        _ => true,
+    }
+}
+
+async fn follow<R: Record>(
+    cx: &Context,
+    feed: &Watcher,
+    apply: fn(&Context, Update<R>),
+    record: fn(&Context, Progress<R>),
+) {
+    let each = |update| match update {
+        Update::Status => note_status(cx, R::KIND),
+        update => apply(cx, update),
+    };
+    feed.follow_and_record(&cx.clients.api, &Scope::default(), each, |progress| record(cx, progress)).await;
+}
+
+fn note_status(cx: &Context, kind: Kind) {
+    // Without topology only capacity tracking follows the nodes, and it reports for itself.
+    let needs_nodes = cx.clients.uses_topology();
+    let is_vital = |feed: &&Watcher| needs_nodes || !matches!(feed.kind, Kind::Node | Kind::CsiNode);
+    let troubles: Vec<String> =
+        cx.watchers.all().into_iter().filter(is_vital).filter_map(Watcher::last_error).collect();
+    cx.clients
+        .health
+        .set(HEALTH_PART, (!troubles.is_empty()).then(|| Condition::NotReady(troubles.join("; "))));
+    cx.notify(Trigger::Watcher(kind));
 }

@@ -1,116 +1,224 @@
-//! What our PVs need: the finalizer that fits their policy, and deletion once they are released.
+//! A PV's life: it gets the finalizer that fits its policy, is released, is detached, loses its volume, and goes.
 //!
-//! The view only says which PV to look at. Every decision rests on a fresh read.
+//! The cache only says which PV to look at. Every decision rests on a fresh read, and `context::delete` has the last
+//! word on the volume.
 
-mod delete;
-mod finalizer;
-mod hold;
-mod preview;
-mod secret;
+mod inputs;
+mod report;
 
+use std::cell::Cell;
 use std::rc::Rc;
+use std::time::Duration;
 
 use tokio::time::Instant;
-use tracing::warn;
 
-use self::hold::Hold;
-pub use self::preview::{Preview, preview};
-use crate::controller::context::{Clients, Context, Trigger};
-use crate::model::Reason;
-use crate::model::{Key, Kind, Pv};
-use crate::plan::ownership::Action;
+use self::inputs::Credentials;
+use crate::cluster::ErrorKind;
+use crate::controller::context::delete::{self, Deleted, Grounds, NotDeleted};
+use crate::controller::context::{Context, Trigger, Wait};
+use crate::model::{Kind, Meta, Pv, PvPatch, Reason, digest, names};
+use crate::plan::deletion::{self, Action};
+use crate::plan::outcome;
 use crate::plan::safeguard::Safeguard;
-use crate::plan::volume::volume_reference;
+use crate::plan::volume::{Kept, spare_name};
 use crate::runtime::Requeue;
-use crate::runtime::metrics::METRICS;
 
-/// What is remembered of a PV between attempts.
+/// Detaching takes a while even when all is well.
+const DETACHMENT_GRACE: Duration = Duration::from_mins(5);
+/// Someone else has written first, and the next read will show what.
+const CHANGED: Wait = Wait::quiet(Reason::Api, Requeue::SOON);
+
+/// What one pass over a PV leaves for the next.
 #[derive(Default)]
-struct Memory {
+struct State {
+    /// Another PV may take the name, and inherits none of the rest.
+    uid: String,
     attached_since: Option<Instant>,
-    /// The UID of the PV whose volume the driver has deleted.
-    deleted: Option<String>,
+    /// A DeleteVolume has gone unanswered.
+    may_be_deleted: Cell<bool>,
+    /// The volume is deleted, or left to another PV. Only the PV remains to be removed.
+    is_volume_done: bool,
 }
 
-struct Attempt<'a> {
-    cx: &'a Context,
-    clients: &'a Clients,
-    name: Rc<str>,
-    memory: Memory,
-}
-
-/// Returns once the queue is closed and the running attempts have ended.
+/// Returns once the queue is closed and the running passes have ended.
 pub async fn serve(cx: &Context) {
-    let attempt = async |name: Rc<str>, memory: Memory| {
-        let mut attempt = Attempt { cx, clients: &cx.clients, name, memory };
-        (attempt.run().await, attempt.memory)
-    };
-    cx.volumes.serve_with_memory(cx.clients.config.workers, &attempt).await;
+    let pass = async |name: Rc<str>, mut state: State| (reconcile(cx, &name, &mut state).await, state);
+    cx.volumes.serve_with_state(cx.clients.config.workers, &pass).await;
 }
 
-impl Attempt<'_> {
-    async fn run(&mut self) -> Requeue {
-        let _right_of_way = self.clients.events.right_of_way();
-        let expected = self.cx.cache.borrow().volumes.action(&self.name);
-        let read = if expected.is_some() { self.read().await } else { Ok(None) };
-        let (volume, action, outcome) = match read {
-            Ok(Some(volume)) => {
-                // If the two differ the watch is behind, and will ask for another attempt when it has caught up.
-                let action = expected.filter(|_| {
-                    self.clients.ownership.action(&volume) == expected || !Safeguard::FreshRead.is_on()
-                });
-                let outcome = self.step(action, &volume).await;
-                (Some(volume), action, outcome)
+async fn reconcile(cx: &Context, name: &Rc<str>, state: &mut State) -> Requeue {
+    let _defer_events = cx.clients.events.right_of_way();
+    let expected = cx.cache.borrow().volumes.action(name);
+    let read = if expected.is_some() { inputs::pv(cx, name).await } else { Ok(None) };
+    let Ok(Some(pv)) = read else { return report::outcome(cx, name, expected, None, read.map(drop)) };
+    if state.uid != pv.metadata.uid {
+        *state = State { uid: pv.metadata.uid.clone(), ..State::default() };
+    }
+    // If the two differ the watch is behind, and will ask for another pass when it has caught up.
+    let action = expected.filter(|_| {
+        deletion::action(&cx.clients.ownership, &pv) == expected || !Safeguard::FreshRead.is_on()
+    });
+    let outcome = match action {
+        None => Ok(()),
+        Some(Action::AddFinalizer) => patch(cx, &pv, &PvPatch::finalizer(true)).await,
+        Some(Action::RemoveFinalizer) => patch(cx, &pv, &PvPatch::finalizer(false)).await,
+        Some(Action::WarnNotReleased) => Err(report::never_released(&pv)),
+        Some(Action::Delete) => reclaim(cx, name, &pv, state).await,
+    };
+    report::outcome(cx, name, action, Some(&pv), outcome)
+}
+
+/// The PV is Released under policy Delete.
+async fn reclaim(cx: &Context, name: &Rc<str>, pv: &Pv, state: &mut State) -> Result<(), Wait> {
+    let began = Instant::now();
+    if !state.is_volume_done {
+        let (id, credentials) = prepare(cx, name, pv, state).await?;
+        let grounds =
+            Grounds::Released { pv, id: &id, is_fresh: matches!(credentials, Credentials::NotNeeded) };
+        match delete::delete_volume(cx, grounds, &credentials.secret(), &state.may_be_deleted).await {
+            Ok(deleted) => report::volume_deleted(cx, pv, &id, &credentials, deleted == Deleted::NotFound),
+            // That PV is about to go without its disk, so ours must stay to track it.
+            Err(NotDeleted::Shared(other)) if other.metadata.is_deleting() => {
+                if keep_shared(cx, pv, &other).await? {
+                    return Ok(());
+                }
             }
-            other => (None, expected, other.map(drop)),
-        };
-        self.cx.stats.borrow_mut().blocked.remove(&self.name);
-        outcome.map_or_else(|hold| self.report(hold, action, volume.as_ref()), |()| Requeue::Done)
+            Err(NotDeleted::Shared(other)) => report::volume_left(cx, pv, &other),
+            Err(cause) => return Err(wait_after(cx, name, pv, cause)),
+        }
+        state.is_volume_done = true;
     }
+    remove(cx, &pv.metadata).await?;
+    report::pv_deleted(pv, began);
+    Ok(())
+}
 
-    async fn step(&mut self, action: Option<Action>, volume: &Pv) -> Result<(), Hold> {
-        match action {
-            None => Ok(()),
-            Some(Action::AddFinalizer) => self.set_finalizer(volume, true).await,
-            Some(Action::RemoveFinalizer) => self.let_go(volume).await,
-            Some(Action::Delete) => self.delete(volume).await,
-            Some(Action::Explain) => Err(finalizer::never_released(volume)),
+/// Waits until the volume is detached. Returns the id and the credentials to delete it with.
+async fn prepare(
+    cx: &Context,
+    name: &Rc<str>,
+    pv: &Pv,
+    state: &mut State,
+) -> Result<(String, Credentials), Wait> {
+    let ownership = &cx.clients.ownership;
+    ownership.reaches(pv)?;
+    let id = ownership.volume_id(pv)?;
+    if !cx.watchers.volumes.is_listed() {
+        cx.volumes.wake_on(name, Trigger::Watcher(Kind::Pv));
+        return Err(Wait::for_watcher(&cx.watchers.volumes));
+    }
+    if let Some(node) = inputs::attached_node(cx, name)? {
+        let message = format!("persistentvolume {name} is still attached to node {node}");
+        if state.attached_since.is_none() {
+            report::waiting(cx, pv, message.clone());
+        }
+        let waited = state.attached_since.get_or_insert_with(Instant::now).elapsed();
+        return Err(match DETACHMENT_GRACE.checked_sub(waited).filter(|left| !left.is_zero()) {
+            Some(left) => Wait::quiet(Reason::Attached, Requeue::After(left)),
+            None => Wait::failed(Reason::Attached, format!("{message}; see its VolumeAttachment"))
+                .then(Requeue::IDLE),
+        });
+    }
+    Ok((id, inputs::credentials(cx, name, pv).await?))
+}
+
+fn wait_after(cx: &Context, name: &Rc<str>, pv: &Pv, cause: NotDeleted) -> Wait {
+    // A call that the connection broke under keeps its backoff, in case it is what crashes the driver.
+    if !matches!(&cause, NotDeleted::Failed(error) if outcome::is_break(error)) {
+        cx.volumes.wake_on(name, Trigger::DriverConnected);
+    }
+    match cause {
+        NotDeleted::Changed | NotDeleted::Shared(_) => CHANGED,
+        NotDeleted::NotReleased(cause) => {
+            cx.volumes.wake_on(name, Trigger::ClaimOver(digest(pv.claim_uid().unwrap_or_default())));
+            report::waiting(cx, pv, format!("{cause}, so its volume is not deleted"));
+            Wait::quiet(Reason::NotReleased, Requeue::Poll)
+        }
+        NotDeleted::Unsupported(cause) => cause.into(),
+        NotDeleted::Api(_) => Wait::polled(Reason::Api, cause),
+        NotDeleted::DriverDown(cause) => Wait::for_driver(cause),
+        NotDeleted::Failed(_) => Wait::failed(Reason::DriverError, cause),
+    }
+}
+
+/// False if this PV cannot stay, so that a copy has been saved in its place.
+async fn keep_shared(cx: &Context, pv: &Pv, other: &Pv) -> Result<bool, Wait> {
+    let because = format!(
+        "the PV {}, which is being deleted without its volume, also has that volume",
+        other.metadata.name
+    );
+    let keeping = Kept::Shared.patch(because.clone());
+    if !pv.metadata.is_deleting() && !cx.clients.permissions.lacks("patch", Kind::Pv) {
+        patch(cx, pv, &keeping).await?;
+        report::kept(cx, pv, &pv.metadata.name, &because);
+        return Ok(true);
+    }
+    let Meta { name, uid, labels, annotations, .. } = pv.metadata.clone();
+    let metadata = Meta { name: spare_name(&name, &uid), labels, annotations, ..Meta::default() };
+    let mut copy = Pv { metadata, spec: pv.spec.clone(), ..Pv::default() };
+    keeping.apply(&mut copy);
+    match cx.clients.api.create_pv(&copy).await {
+        Err(error) if error.kind != ErrorKind::AlreadyExists => {
+            Err(Wait::api("cannot save a kept PV for the volume", &error))
+        }
+        _ => {
+            report::kept(cx, pv, &copy.metadata.name, &because);
+            Ok(false)
         }
     }
+}
 
-    async fn read(&self) -> Result<Option<Pv>, Hold> {
-        self.clients
-            .api
-            .get(&Key::global(&*self.name))
-            .await
-            .map_err(|error| Hold::api("cannot read the PV", &error))
+/// Fails if the PV has changed since it was read, as its policy may have.
+async fn patch(cx: &Context, pv: &Pv, patch: &PvPatch) -> Result<(), Wait> {
+    match cx.clients.api.patch_pv(&pv.metadata, patch).await {
+        Err(error) if error.kind == ErrorKind::Conflict => Err(CHANGED),
+        Err(error) if error.kind != ErrorKind::NotFound => Err(Wait::api("cannot patch the PV", &error)),
+        _ => Ok(()),
     }
+}
 
-    fn wake_on(&self, trigger: Trigger) {
-        self.cx.volumes.wake_on(&self.name, trigger);
+async fn remove(cx: &Context, pv: &Meta) -> Result<(), Wait> {
+    let api = &cx.clients.api;
+    let mut removal = if pv.is_deleting() { Ok(()) } else { api.delete_pv(pv).await };
+    if removal.is_ok() && pv.has_finalizer(names::VOLUME_FINALIZER) {
+        removal = api.remove_pv_finalizer(pv).await;
     }
+    match removal {
+        Err(error) if error.kind != ErrorKind::NotFound => {
+            Err(Wait::api("the volume is deleted, but its PV cannot be removed", &error))
+        }
+        _ => Ok(()),
+    }
+}
 
-    fn report(
-        &self,
-        Hold { blocked, warning, next }: Hold,
-        action: Option<Action>,
-        volume: Option<&Pv>,
-    ) -> Requeue {
-        if blocked == Reason::Api {
-            self.wake_on(Trigger::Permissions);
-            self.wake_on(Trigger::Watcher(Kind::Pv));
-        }
-        let is_deletion =
-            action == Some(Action::Delete) || volume.is_some_and(|volume| volume.metadata.is_deleting());
-        if is_deletion {
-            self.cx.stats.borrow_mut().blocked.insert(self.name.clone(), blocked);
-        }
-        let Some(warning) = warning else { return next };
-        warn!(volume = &*self.name, action = ?action.unwrap_or(Action::Delete), error = warning, "Cannot tend a PV");
-        if let Some(volume) = volume.filter(|_| is_deletion) {
-            METRICS.delete_failures.with_label_values(&[&volume.spec.storage_class_name]).inc();
-            self.clients.events.warning(volume_reference(&volume.metadata), "VolumeFailedDelete", warning);
-        }
-        next
+pub enum DryRun {
+    /// The PV goes, and with it the volume of this id. `None` if another PV still needs the volume.
+    Delete(Option<String>),
+    /// With the cause.
+    Waits(String),
+    /// At most its finalizer changes.
+    Nothing,
+}
+
+/// What a pass would do for a PV now, found by the same steps less those that write.
+pub async fn dry_run(cx: &Context, name: Rc<str>) -> DryRun {
+    let steps = async {
+        let is_due = |pv: &Pv| deletion::action(&cx.clients.ownership, pv) == Some(Action::Delete);
+        let Some(pv) = inputs::pv(cx, &name).await?.filter(is_due) else { return Ok(DryRun::Nothing) };
+        let (id, _) = prepare(cx, &name, &pv, &mut State::default()).await?;
+        Ok(match delete::check(cx, Grounds::Released { pv: &pv, id: &id, is_fresh: true }).await {
+            Ok(()) => DryRun::Delete(Some(id)),
+            Err(NotDeleted::Shared(other)) if !other.metadata.is_deleting() => DryRun::Delete(None),
+            Err(cause) => DryRun::Waits(cause.to_string()),
+        })
+    };
+    if cx.cache.borrow().volumes.action(&name) != Some(Action::Delete) {
+        return DryRun::Nothing;
     }
+    steps.await.unwrap_or_else(|wait: Wait| {
+        DryRun::Waits(wait.warning.unwrap_or_else(|| match wait.reason {
+            Reason::Attached => "it is still attached to a node".into(),
+            _ => "the cluster is changing under it".into(),
+        }))
+    })
 }

@@ -2,7 +2,6 @@
 
 mod affinity;
 mod disk;
-mod guard;
 mod in_tree_class;
 mod in_tree_volume;
 mod parameters;

@@ -8,7 +8,7 @@ use tracing::trace;
 use super::Script;
 use crate::cluster::Change;
 use crate::cluster::election::holder;
-use crate::journal::custody::LONGEST_NEGLECT;
+const LONGEST_NEGLECT: std::time::Duration = std::time::Duration::from_mins(10);
 use crate::journal::page::Page;
 use crate::model::config::{Config, JournalMode};
 use crate::model::{Key, Kind, Lease, Object};

@@ -5,9 +5,8 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tracing::{info, warn};
 
-use super::custody::LONGEST_NEGLECT;
 use super::entries::Notice;
-use super::ledger::{Finding, Step};
+use super::pages::{Finding, Step};
 use super::{Availability, HEALTH_PART, Journal};
 use crate::cluster::election::Epoch;
 use crate::cluster::{Api, ApiError, ApiResult, ErrorKind};
@@ -18,7 +17,7 @@ use crate::runtime::backoff;
 use crate::runtime::health::{Condition, Health};
 use crate::runtime::metrics::METRICS;
 
-const LOOK_PERIOD: Duration = Duration::from_secs(30);
+const REFRESH_PERIOD: Duration = Duration::from_secs(30);
 const PATIENCE: Duration = Duration::from_secs(30);
 const PROBE_WHEN_REFUSED: Duration = Duration::from_secs(10);
 const DELAYS: RetryDelays = RetryDelays { first: Duration::from_millis(50), longest: Duration::from_secs(3) };
@@ -28,56 +27,54 @@ const BYTES_PER_SECOND: f64 = 256.0 * 1024.0;
 const GAP_PER_INTENT: Duration = Duration::from_micros(250);
 const LONGEST_GAP: Duration = Duration::from_millis(30);
 
-struct Scribe<'a> {
+struct Writer<'a> {
     journal: &'a Journal,
     api: &'a Api,
     health: &'a Health,
     mode: JournalMode,
     /// Since when, and how many times.
     failing: Option<(Instant, u32)>,
-    next_look: Instant,
-    /// The look that will be finished once every page is current.
-    looking: u64,
+    next_refresh: Instant,
+    /// The refresh that will be finished once every page is current.
+    refreshing: u64,
     just_wrote: bool,
     next_write: Instant,
     /// When the bytes written so far will have been paid for.
     paid_until: Instant,
 }
 
-impl Journal {
-    /// Returns only if a later leader has written a page, with that leader's epoch.
-    pub async fn keep(&self, api: &Api, health: &Health, mode: JournalMode) -> Epoch {
-        let now = Instant::now();
-        let mut scribe = Scribe {
-            journal: self,
-            api,
-            health,
-            mode,
-            failing: None,
-            next_look: now + LOOK_PERIOD,
-            looking: 0,
-            just_wrote: false,
-            next_write: now,
-            paid_until: now,
-        };
-        if mode == JournalMode::Off {
-            scribe.report();
-            return std::future::pending().await;
-        }
-        loop {
-            let began = Instant::now();
-            let outcome = scribe.step().await;
-            self.progress.raise();
-            match outcome {
-                Ok(Some(successor)) => return successor,
-                Ok(None) => {}
-                Err(error) => scribe.fail(&error, began).await,
-            }
+/// Returns only if a later leader has written a page, with that leader's epoch.
+pub async fn run(journal: &Journal, api: &Api, health: &Health, mode: JournalMode) -> Epoch {
+    let now = Instant::now();
+    let mut writer = Writer {
+        journal,
+        api,
+        health,
+        mode,
+        failing: None,
+        next_refresh: now + REFRESH_PERIOD,
+        refreshing: 0,
+        just_wrote: false,
+        next_write: now,
+        paid_until: now,
+    };
+    if mode == JournalMode::Off {
+        writer.report();
+        return std::future::pending().await;
+    }
+    loop {
+        let began = Instant::now();
+        let outcome = writer.step().await;
+        journal.progress.raise();
+        match outcome {
+            Ok(Some(newer)) => return newer,
+            Ok(None) => {}
+            Err(error) => writer.fail(&error, began).await,
         }
     }
 }
 
-impl Scribe<'_> {
+impl Writer<'_> {
     fn wall(&self) -> i64 {
         (self.journal.clock)().as_second()
     }
@@ -85,16 +82,16 @@ impl Scribe<'_> {
     async fn step(&mut self) -> ApiResult<Option<Epoch>> {
         let (journal, now) = (self.journal, Instant::now());
         let work = journal.work.raised();
-        let step = journal.ledger.borrow_mut().next(now, self.wall());
-        let asked = journal.looks_asked.get();
-        if journal.ledger.borrow().is_current() {
-            journal.looks_finished.set(self.looking);
+        let step = journal.pages.borrow_mut().next(now);
+        let asked = journal.refreshes_asked.get();
+        if journal.pages.borrow().is_current() {
+            journal.refreshes_done.set(self.refreshing);
             journal.progress.raise();
-            // Looks and writes take turns, so that neither starves.
+            // Refreshes and writes take turns, so that neither starves.
             let has_turn = self.just_wrote || !matches!(step, Step::Write(_));
-            if has_turn && (asked > self.looking || now >= self.next_look) {
-                (self.looking, self.next_look, self.just_wrote) = (asked, now + LOOK_PERIOD, false);
-                journal.ledger.borrow_mut().distrust(None);
+            if has_turn && (asked > self.refreshing || now >= self.next_refresh) {
+                (self.refreshing, self.next_refresh, self.just_wrote) = (asked, now + REFRESH_PERIOD, false);
+                journal.pages.borrow_mut().mark_stale(None);
                 return Ok(None);
             }
         }
@@ -103,35 +100,35 @@ impl Scribe<'_> {
             Step::Write(_) if now < self.next_write => sleep_until(self.next_write).await,
             Step::Write(index) => self.write(index).await?,
             Step::Blocked(cause) => {
-                self.set(Availability::Lost(cause));
-                self.next_look = self.next_look.min(now + PROBE_WHEN_REFUSED);
-                sleep_until(self.next_look).await;
+                self.set(Availability::Unavailable(cause));
+                self.next_refresh = self.next_refresh.min(now + PROBE_WHEN_REFUSED);
+                sleep_until(self.next_refresh).await;
             }
             Step::Rest(until) => {
                 self.succeed();
-                _ = timeout_at(until.map_or(self.next_look, |until| until.min(self.next_look)), work).await;
+                _ = timeout_at(until.map_or(self.next_refresh, |until| until.min(self.next_refresh)), work)
+                    .await;
             }
         }
         Ok(None)
     }
 
     async fn read(&mut self, index: usize) -> ApiResult<Option<Epoch>> {
-        let key = self.journal.ledger.borrow().key(index);
+        let key = self.journal.pages.borrow().key(index);
         let lease = self.api.get::<Lease>(&key).await?;
-        let finding = self.journal.ledger.borrow_mut().read(index, lease, Instant::now(), self.wall());
+        let finding = self.journal.pages.borrow_mut().read(index, lease, Instant::now());
         match finding {
-            Finding::Nothing => {}
-            Finding::Company => self.journal.company.set(Some(Instant::now())),
+            Finding::Nothing | Finding::OtherWriter => {}
             Finding::Unusable(cause) => {
                 warn!(lease = %key, %cause, "A journal page is unusable, and is left untouched")
             }
-            Finding::Successor(epoch) => return Ok(Some(epoch)),
+            Finding::NewerEpoch(epoch) => return Ok(Some(epoch)),
         }
         Ok(None)
     }
 
     async fn write(&mut self, index: usize) -> ApiResult<()> {
-        let (lease, page) = self.journal.ledger.borrow_mut().draft(index, self.wall());
+        let (lease, page) = self.journal.pages.borrow_mut().draft(index, self.wall());
         let bytes: usize =
             lease.metadata.annotations.iter().flatten().map(|(key, value)| key.len() + value.len()).sum();
         let gap = (GAP_PER_INTENT * page.records.len().saturating_sub(2) as u32).min(LONGEST_GAP);
@@ -143,15 +140,15 @@ impl Scribe<'_> {
 
         let stored = self.api.put_lease(&lease).await;
         let stored = stored.inspect_err(|error| {
-            let ledger = &mut *self.journal.ledger.borrow_mut();
+            let pages = &mut *self.journal.pages.borrow_mut();
             // Whatever went wrong, only a read tells what the page now holds.
-            ledger.distrust(Some(index));
+            pages.mark_stale(Some(index));
             if matches!(error.kind, ErrorKind::Forbidden | ErrorKind::Invalid) {
-                ledger.entries.unplace(index);
+                pages.entries.unplace(index);
             }
         })?;
-        self.journal.ledger.borrow_mut().written(index, stored, page);
-        if self.journal.ledger.borrow().is_loaded() {
+        self.journal.pages.borrow_mut().written(index, stored, page);
+        if self.journal.pages.borrow().is_loaded() {
             self.succeed();
         }
         Ok(())
@@ -168,7 +165,6 @@ impl Scribe<'_> {
         let lost_a_race = matches!(error.kind, ErrorKind::Conflict | ErrorKind::AlreadyExists);
         if !lost_a_race {
             self.journal.failures.set(self.journal.failures.get() + 1);
-            self.journal.last_failure.set(Some(Instant::now()));
         }
         // A deleted page also answers NotFound or Invalid, once; a missing namespace or a webhook does every time.
         let is_refused = match error.kind {
@@ -176,10 +172,8 @@ impl Scribe<'_> {
             ErrorKind::NotFound | ErrorKind::Invalid => earlier >= 2,
             _ => false,
         };
-        if is_refused || since.elapsed() > LONGEST_NEGLECT + PATIENCE {
-            self.set(Availability::Lost(error.to_string()));
-        } else if since.elapsed() >= PATIENCE && !self.journal.is_out_of_use() {
-            self.set(Availability::Failing(error.to_string()));
+        if is_refused || since.elapsed() >= PATIENCE {
+            self.set(Availability::Unavailable(error.to_string()));
         }
         self.journal.progress.raise();
         if is_refused {
@@ -192,9 +186,7 @@ impl Scribe<'_> {
     fn set(&mut self, availability: Availability) {
         let before = self.journal.availability.replace(availability.clone());
         if std::mem::discriminant(&before) != std::mem::discriminant(&availability) {
-            let since = self.journal.out_of_use_since.get().unwrap_or_else(Instant::now);
-            self.journal.out_of_use_since.set(availability.outage().map(|_| since));
-            self.journal.ledger.borrow_mut().entries.notify(Notice::Availability);
+            self.journal.pages.borrow_mut().entries.notify(Notice::Availability);
             match (before.outage(), availability.outage(), self.mode) {
                 (None, Some(cause), JournalMode::Required) => {
                     warn!(cause, "The journal is out of use, so new claims wait")
@@ -214,14 +206,14 @@ impl Scribe<'_> {
     }
 
     fn report(&self) {
-        let ledger = self.journal.ledger.borrow();
-        let is_full = ledger.entries.iter().any(|entry| entry.homeless);
+        let pages = self.journal.pages.borrow();
+        let is_full = pages.entries.iter().any(|entry| entry.no_room);
         let availability = self.journal.availability.borrow();
         let outage = availability.outage().or(is_full.then_some("it is full"));
         METRICS.journal_in_use.set(f64::from(u8::from(outage.is_none())));
         let unusable = || {
-            let (index, cause) = ledger.unusable_pages().next()?;
-            Some(Condition::Degraded(ledger.describe_unusable(index, cause)))
+            let (index, cause) = pages.unusable_pages().next()?;
+            Some(Condition::Degraded(pages.describe_unusable(index, cause)))
         };
         let condition = outage.map(|cause| match self.mode {
             JournalMode::Required => Condition::NotReady(format!("out of use, so new claims wait: {cause}")),

@@ -31,7 +31,7 @@ impl CapacityChanges {
                 self.segments.borrow_mut().extend(affinity::segments(terms));
                 self.noted.raise();
             }
-            _ => self.note_class(&volume.spec.storage_class_name),
+            _ => self.note_class(volume.class_name()),
         }
     }
 

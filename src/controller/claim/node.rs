@@ -1,0 +1,213 @@
+//! A claim's node: handing the claim back when its node is gone or full, and taking an Immediate claim for this node.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::inputs::{self, Purpose};
+use super::{NOT_BY_THIS_CLASS, Uid, source};
+use crate::cluster::{ApiResult, Edit, ErrorKind};
+use crate::controller::context::{Context, Trigger, Wait};
+use crate::model::config::NodeDeployment;
+use crate::model::{Claim, Class, CsiNode, Key, Kind, Node, Reason, csi, digest, names, quantity};
+use crate::plan::ownership::assigned_node;
+use crate::plan::source::{Content, Source};
+use crate::plan::topology;
+use crate::runtime::Requeue;
+
+/// The first round is left silent for a fitter node to win. After that, often enough that the event does not expire.
+const ROUNDS_PER_EVENT: u32 = 32;
+/// However short the flags make the waits, a claim that fits nowhere must not become a busy loop.
+const SHORTEST_REPEAT: Duration = Duration::from_millis(100);
+
+/// The claim's selected node and what is wrong with it, if it does not exist.
+pub async fn is_gone(cx: &Context, uid: &Uid, claim: &Claim) -> Result<Option<(String, String)>, Wait> {
+    let api = &cx.clients.api;
+    let Some(node) = claim.selected_node().filter(|_| cx.clients.places_by_nodes()) else { return Ok(None) };
+    cx.claims.wake_on(uid, Trigger::Node(digest(node)));
+    if cx.cache.borrow().nodes.is_complete(node) {
+        return Ok(None);
+    }
+    // The cache can lag behind a brand-new node.
+    let (key, unreadable) =
+        (Key::global(node), |error| Wait::api(format_args!("cannot read the node {node}"), &error));
+    let cause = if api.get::<Node>(&key).await.map_err(unreadable)?.is_none() {
+        format!("failed to get target node: node {node:?} not found")
+    } else if api.get::<CsiNode>(&key).await.map_err(unreadable)?.is_none() {
+        format!("failed to get selected CSINode {node}: csinode {node:?} not found")
+    } else {
+        return Err(Wait::quiet(Reason::Topology, Requeue::Poll));
+    };
+    Ok(Some((node.into(), cause)))
+}
+
+pub async fn reschedule(cx: &Context, uid: &Uid, node: &str, cause: &str) -> Wait {
+    // If a closed intent outlived the annotation, a crash would have its volume called unconfirmed.
+    cx.journal.flush(Some(uid)).await;
+    let Some(claim) = cx.wanted_claim(uid).filter(|_| cx.journal.current(uid).is_none()) else {
+        return Wait::failed(Reason::Topology, cause);
+    };
+    match clear_node(cx, &claim, node).await {
+        Ok(true) => Wait::failed(
+            Reason::Topology,
+            format!("{cause}; the claim is handed back to be given another node"),
+        ),
+        Ok(false) => Wait::failed(Reason::Topology, cause),
+        Err(error) => Wait::api(format_args!("{cause}; the selected node cannot be cleared"), &error),
+    }
+}
+
+/// False if the claim is no longer waiting for that node.
+async fn clear_node(cx: &Context, cached: &Claim, node: &str) -> ApiResult<bool> {
+    let api = &cx.clients.api;
+    let is_as_we_think = |claim: &Claim| {
+        claim.metadata.uid == cached.metadata.uid && claim.is_unbound() && assigned_node(claim) == Some(node)
+    };
+    let Some(claim) = api.get::<Claim>(&cached.metadata.key()).await?.filter(is_as_we_think) else {
+        return Ok(false);
+    };
+    api.edit(Kind::Claim, &claim.metadata, Edit::RemoveAnnotation(names::SELECTED_NODE)).await?;
+    Ok(true)
+}
+
+/// In node deployment all instances compete for an Immediate claim, in rounds. Waits are timers, and hold no worker.
+#[derive(Default)]
+pub struct ImmediateBinding {
+    round: u32,
+    due: Option<Instant>,
+}
+
+impl ImmediateBinding {
+    /// How long this round still has to wait.
+    fn remaining(&mut self, node: &NodeDeployment, now: Instant) -> Duration {
+        let due = *self.due.get_or_insert_with(|| now + wait_before(self.round, node, fastrand::f64()));
+        due.saturating_duration_since(now)
+    }
+}
+
+/// `chance` is uniform in [0, 1).
+fn wait_before(round: u32, node: &NodeDeployment, chance: f64) -> Duration {
+    let full = node.base_delay.saturating_mul(2u32.saturating_pow(round)).min(node.max_delay);
+    let wait = full.saturating_sub(node.base_delay.mul_f64(chance));
+    if round == 0 { wait } else { wait.max(SHORTEST_REPEAT) }
+}
+
+/// This node, if we run in node deployment and no node has the claim yet.
+pub fn awaits_immediate_binding<'a>(cx: &'a Context, claim: &Claim) -> Option<&'a NodeDeployment> {
+    cx.clients.config.node.as_ref().filter(|_| assigned_node(claim).is_none())
+}
+
+pub async fn immediate_binding(
+    cx: &Context,
+    uid: &Uid,
+    node: &NodeDeployment,
+    claim: &Claim,
+    class: &Rc<Class>,
+    binding: &mut ImmediateBinding,
+) -> Wait {
+    if !class.is_immediate() || !node.immediate_binding || claim.metadata.is_deleting() {
+        return NOT_BY_THIS_CLASS;
+    }
+    let remaining = binding.remaining(node, Instant::now());
+    if !remaining.is_zero() {
+        return Wait::quiet(Reason::NoNode, Requeue::After(remaining));
+    }
+    let objection = check_node(cx, uid, node, claim, class).await;
+    // Writes that queued for the rate limit would be stale when sent, and would delay the claims already won.
+    let turn = cx.selecting_node.try_lock();
+    if objection.is_none() && turn.is_err() {
+        let wait = wait_before(0, node, fastrand::f64()).max(SHORTEST_REPEAT);
+        binding.due = Some(Instant::now() + wait);
+        return Wait::quiet(Reason::NoNode, Requeue::After(wait));
+    }
+    let round = binding.round;
+    *binding = ImmediateBinding { round: round.saturating_add(1), due: None };
+
+    let warning = match objection {
+        Some(cause) => (round % ROUNDS_PER_EVENT == 1)
+            .then(|| format!("node {} cannot take the claim: {cause}", node.name)),
+        None => select_node(cx, uid, node, binding).await,
+    };
+    Wait { reason: Reason::NoNode, warning, requeue: Requeue::After(binding.remaining(node, Instant::now())) }
+}
+
+/// Provisioning starts when the watch shows the annotation. Returns a warning if it cannot be set.
+async fn select_node(
+    cx: &Context,
+    uid: &Uid,
+    node: &NodeDeployment,
+    binding: &mut ImmediateBinding,
+) -> Option<String> {
+    // The version that the cache has now, unless the checks took so long that the claim has moved on.
+    let claim = cx.wanted_claim(uid).filter(|claim| !claim.metadata.is_deleting())?;
+    match cx
+        .clients
+        .api
+        .edit(Kind::Claim, &claim.metadata, Edit::SetAnnotation(names::SELECTED_NODE, &node.name))
+        .await
+    {
+        Ok(()) => *binding = ImmediateBinding::default(),
+        Err(error) if matches!(error.kind, ErrorKind::Conflict | ErrorKind::NotFound) => {}
+        Err(error) => {
+            return Some(format!(
+                "node check failed: selecting node {:?} for PVC failed: {error}",
+                node.name
+            ));
+        }
+    }
+    None
+}
+
+/// Why this node should leave the claim to another. A fault of the claim's own is no reason: it is reported once the
+/// claim is taken.
+async fn check_node(
+    cx: &Context,
+    uid: &Uid,
+    node: &NodeDeployment,
+    claim: &Claim,
+    class: &Rc<Class>,
+) -> Option<String> {
+    let segment = cx.clients.capabilities.local_segment.clone().unwrap_or_default();
+    let has_topology = cx.clients.uses_topology();
+    if has_topology && !topology::allows(&class.allowed_topologies, &segment) {
+        return Some("it is outside the class's allowedTopologies".into());
+    }
+    if !cx.clients.driver.is_up() {
+        return Some("its driver is unavailable".into());
+    }
+    let content = source::content(cx, claim).await.ok().filter(|content| *content != Content::Populator)?;
+    if let Content::From(Source::Claim(key)) = &content {
+        // Taking a clone whose source is yet to be placed would tie it to the wrong node.
+        match source::read_original(cx, uid, claim, key).await {
+            Ok((_, _, Some(pv))) if cx.clients.ownership.reaches(&pv) != Ok(false) => {}
+            Ok(_) => return Some(format!("it cannot reach the volume of the source {key}")),
+            Err(wait) => return wait.warning,
+        }
+    }
+    let mut assigned = claim.clone();
+    assigned.metadata.annotations.insert(names::SELECTED_NODE.into(), node.name.clone());
+    let prepared = inputs::prepare(cx, uid, &assigned, class, content, Purpose::DryRun).await.ok()?;
+    let (request, bytes) = (prepared.intent.request(&prepared.parameters), prepared.intent.bytes);
+    let question = csi::GetCapacityRequest {
+        volume_capabilities: request.volume_capabilities,
+        parameters: request.parameters,
+        accessible_topology: has_topology.then_some(csi::Topology { segments: segment }),
+    };
+    let connection = cx.clients.driver.connection().ok().filter(|_| bytes > 0)?;
+    let available = connection.capacity(question).await.ok()?.available_capacity;
+    (available < bytes).then(|| format!("it has too little free capacity for {}", quantity::format(bytes)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn waits_double_up_to_the_longest_with_the_base_as_jitter() {
+        let [base_delay, max_delay] = [20, 60].map(Duration::from_secs);
+        let node = NodeDeployment { name: "n".into(), immediate_binding: true, base_delay, max_delay };
+        let range = |round| [0.999_999, 0.0].map(|chance| wait_before(round, &node, chance).as_secs());
+        assert_eq!([0, 1, 2, u32::MAX].map(range), [[0, 20], [20, 40], [40, 60], [40, 60]]);
+    }
+}

@@ -1,0 +1,152 @@
+//! The one place from which DeleteVolume is called.
+//!
+//! A caller must show one of the three `Grounds`. Whichever it is, `check` must pass too, right before the call.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use tonic::Code;
+
+use super::Context;
+use crate::cluster::{ApiError, ApiResult};
+use crate::model::{CallError, CannotProvision, Claim, Key, Kind, Pv, Secret, names};
+use crate::plan::deletion::{self, Action, NotReleased};
+use crate::plan::disk::VolumeHandle;
+use crate::plan::safeguard::Safeguard;
+use crate::plan::volume::CreatedVolume;
+use crate::plan::{outcome, proof};
+
+#[derive(Clone, Copy)]
+pub enum Grounds<'a> {
+    /// The PV is Released under policy Delete. `is_fresh`: no request has been made since it was read.
+    Released { pv: &'a Pv, id: &'a str, is_fresh: bool },
+    /// `recovery::decide` said `Promote` for this kept PV, the class's policy is Delete, and we may not patch PVs.
+    Proved { pv: &'a Pv, volume: &'a CreatedVolume },
+    /// `recovery::decide` said `DeleteRejected`.
+    Rejected(&'a CreatedVolume),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum NotDeleted {
+    #[error("the PV {} also has this volume", .0.metadata.name)]
+    Shared(Rc<Pv>),
+    #[error(transparent)]
+    NotReleased(#[from] NotReleased),
+    #[error("the PV has changed since it was read")]
+    Changed,
+    #[error(transparent)]
+    Unsupported(#[from] CannotProvision),
+    #[error("cannot tell whether the volume is still needed: {0}")]
+    Api(#[from] ApiError),
+    #[error("waiting for the driver: {0}")]
+    DriverDown(String),
+    #[error("{0}")]
+    Failed(CallError),
+}
+
+#[derive(PartialEq)]
+pub enum Deleted {
+    Confirmed,
+    /// The driver said NotFound, after an earlier call that may have deleted the volume.
+    NotFound,
+}
+
+/// `may_be_deleted` remembers, from one try to the next, that a call may have succeeded.
+pub async fn delete_volume(
+    cx: &Context,
+    grounds: Grounds<'_>,
+    secret: &Secret,
+    may_be_deleted: &Cell<bool>,
+) -> Result<Deleted, NotDeleted> {
+    let connection =
+        cx.clients.driver.connection().map_err(|cause| NotDeleted::DriverDown(cause.to_string()))?;
+    check(cx, grounds).await?;
+    let (id, is_in_tree) = match grounds {
+        Grounds::Released { pv, id, .. } => (id, pv.spec.source.csi.is_none()),
+        Grounds::Proved { volume, .. } | Grounds::Rejected(volume) => (volume.id.as_str(), false),
+    };
+    let outcome = connection.delete_volume(id, secret, is_in_tree).await;
+    let was_sent_before = may_be_deleted.get();
+    may_be_deleted.set(was_sent_before || outcome.as_ref().err().is_none_or(outcome::is_in_progress));
+    match outcome {
+        Ok(()) => Ok(Deleted::Confirmed),
+        Err(error) if error.from_driver && error.code == Code::NotFound && was_sent_before => {
+            Ok(Deleted::NotFound)
+        }
+        Err(error) => Err(NotDeleted::Failed(error)),
+    }
+}
+
+/// Reads, and never writes.
+pub async fn check(cx: &Context, grounds: Grounds<'_>) -> Result<(), NotDeleted> {
+    let ownership = &cx.clients.ownership;
+    cx.clients.capabilities.check_provisions()?;
+    let (pv, handles, mut is_fresh) = match grounds {
+        Grounds::Released { pv, is_fresh, .. } => {
+            (Some(pv), Vec::from_iter(VolumeHandle::of_volume(&ownership.driver, pv)), is_fresh)
+        }
+        Grounds::Proved { pv, volume } => (Some(pv), volume.handles.clone(), false),
+        Grounds::Rejected(volume) => (None, volume.handles.clone(), false),
+    };
+
+    // 1. The phase Released is not out of date.
+    if let Grounds::Released { pv, .. } = grounds {
+        if deletion::action(ownership, pv) != Some(Action::Delete) && Safeguard::FreshRead.is_on() {
+            return Err(NotDeleted::Changed);
+        }
+        is_fresh &= is_claim_known_gone(cx, pv);
+        check_released(cx, pv).await??;
+    }
+
+    // 2. No other PV needs the disk.
+    if !matches!(grounds, Grounds::Released { pv, .. } if is_known_alone(cx, pv)) {
+        is_fresh = false;
+        let mut others = cx.pv_lookup.find(handles.iter().map(|handle| handle.name.clone())).await?.pvs;
+        others.retain(|other| {
+            pv.is_none_or(|pv| pv.metadata.name != other.metadata.name)
+                && deletion::has_same_disk(ownership, &handles, other)
+        });
+        let mut released = Vec::new();
+        for other in others.iter().filter(|other| other.is_released() && other.has_delete_policy()) {
+            released.extend(check_released(cx, other).await?.is_ok().then_some(&other.metadata.name));
+        }
+        if let Some(other) =
+            deletion::still_needed_by(&others, |other| released.contains(&&other.metadata.name))
+        {
+            return Err(NotDeleted::Shared(other.clone()));
+        }
+    }
+
+    // 3. Those reads took time, in which nobody has changed the PV or attached it.
+    let Some(pv) = pv else { return Ok(()) };
+    if !is_fresh && Safeguard::FreshRead.is_on() {
+        let fresh = cx.clients.api.get::<Pv>(&pv.metadata.key()).await?;
+        if fresh.is_none_or(|fresh| fresh.metadata.resource_version != pv.metadata.resource_version) {
+            return Err(NotDeleted::Changed);
+        }
+    }
+    let is_attached = cx.cache.borrow().attachments.node_of(&pv.metadata.name).is_some();
+    let may_be_attached =
+        is_attached || cx.clients.capabilities.attaches && !cx.watchers.attachments.is_current();
+    if may_be_attached { Err(NotDeleted::Changed) } else { Ok(()) }
+}
+
+fn is_claim_known_gone(cx: &Context, pv: &Pv) -> bool {
+    pv.claim_uid().is_none_or(|uid| uid == names::NO_CLAIM_UID || cx.history.borrow().saw_claim_deleted(uid))
+}
+
+async fn check_released(cx: &Context, pv: &Pv) -> ApiResult<Result<(), NotReleased>> {
+    let claim = match pv.spec.claim_ref.as_ref().filter(|_| !is_claim_known_gone(cx, pv)) {
+        Some(claim) => cx.clients.api.get::<Claim>(&Key::new(&claim.namespace, &claim.name)).await?,
+        None => None,
+    };
+    Ok(deletion::check_released(pv, claim.as_ref()))
+}
+
+/// The cache holds every PV up to this one's version, and none of them has its disk. That saves a list.
+fn is_known_alone(cx: &Context, pv: &Pv) -> bool {
+    let has_reached = |version| cx.history.borrow().has_reached(Kind::Pv, version);
+    cx.watchers.volumes.is_complete()
+        && proof::version(&pv.metadata.resource_version).is_some_and(has_reached)
+        && !cx.cache.borrow().volumes.may_share_its_disk(pv, &cx.clients.capabilities.name)
+}

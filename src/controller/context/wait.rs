@@ -1,0 +1,94 @@
+//! Why work on a claim or a PV cannot go on, and what ends the wait.
+
+use std::fmt::Display;
+
+use crate::cluster::watcher::Watcher;
+use crate::cluster::{ApiError, ErrorKind};
+use crate::model::{HasReason, Kind, Reason};
+use crate::runtime::Requeue;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wait {
+    pub reason: Reason,
+    /// For an event on the object.
+    pub warning: Option<String>,
+    pub requeue: Requeue,
+}
+
+impl Wait {
+    pub const fn quiet(reason: Reason, requeue: Requeue) -> Self {
+        Self { reason, warning: None, requeue }
+    }
+
+    pub fn failed(reason: Reason, warning: impl Display) -> Self {
+        Self { reason, warning: Some(warning.to_string()), requeue: Requeue::Retry }
+    }
+
+    /// For a cause whose end no watch will report.
+    pub fn polled(reason: Reason, warning: impl Display) -> Self {
+        Self::failed(reason, warning).then(Requeue::Poll)
+    }
+
+    pub fn api(doing: impl Display, error: &ApiError) -> Self {
+        let reason = if error.kind == ErrorKind::Forbidden { Reason::Permissions } else { Reason::Api };
+        Self::polled(reason, format!("{doing}: {error}"))
+    }
+
+    /// Says why, if the watcher keeps failing.
+    pub fn for_watcher(watcher: &Watcher) -> Self {
+        let warning = watcher.last_error();
+        Self {
+            reason: if warning.is_some() { Reason::Api } else { Reason::Queued },
+            warning,
+            requeue: Requeue::IDLE,
+        }
+    }
+
+    pub fn for_driver(cause: impl Display) -> Self {
+        Self::failed(Reason::DriverDown, format!("waiting for the driver: {cause}")).then(Requeue::IDLE)
+    }
+
+    pub fn then(self, requeue: Requeue) -> Self {
+        Self { requeue, ..self }
+    }
+
+    pub fn prefixed(self, prefix: impl Display) -> Self {
+        Self { warning: self.warning.map(|warning| format!("{prefix}: {warning}")), ..self }
+    }
+}
+
+impl<E: HasReason> From<E> for Wait {
+    fn from(error: E) -> Self {
+        match error.reason() {
+            Reason::Source => Self::polled(Reason::Source, error),
+            reason => Self::failed(reason, error),
+        }
+    }
+}
+
+/// What wakes queued work before its time. A number is the digest of a name; a collision only wakes work early.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Trigger {
+    /// The watcher of this kind has listed, has become current, or is failing.
+    Watcher(Kind),
+    Class(u64),
+    /// The Node or CSINode of this name.
+    Node(u64),
+    AnyNode,
+    /// The annotations of the claim with this UID.
+    Annotations(u64),
+    /// The claim with this key is bound, and so can be cloned.
+    Bound(u64),
+    /// The claim with this UID has a PV, or has been deleted.
+    ClaimOver(u64),
+    /// The source with this key has lost a dependent.
+    Dependents(u64),
+    PvDeleted(u64),
+    Detached(u64),
+    /// An intent for the volume of this name has been closed, or has another state.
+    Intent(u64),
+    DriverConnected,
+    Permissions,
+    /// The journal has become available or unavailable.
+    Journal,
+}

@@ -1,0 +1,70 @@
+//! What a PV's deletion reads: the PV afresh, its attachments, and its Secret.
+
+use std::rc::Rc;
+
+use crate::cluster::ErrorKind;
+use crate::controller::context::{Context, Trigger, Wait};
+use crate::model::{Key, Kind, Pv, Reason, Secret, SecretReference, digest, names};
+use crate::plan::secrets::resolve_for_deletion;
+
+pub enum Credentials {
+    NotNeeded,
+    Read(Secret),
+    /// It often goes with the claim's namespace, and many drivers can delete without it.
+    Gone(SecretReference),
+}
+
+impl Credentials {
+    pub fn secret(&self) -> Secret {
+        match self {
+            Self::Read(secret) => secret.clone(),
+            Self::NotNeeded | Self::Gone(_) => Secret::default(),
+        }
+    }
+}
+
+pub async fn pv(cx: &Context, name: &str) -> Result<Option<Pv>, Wait> {
+    cx.clients.api.get(&Key::global(name)).await.map_err(|error| Wait::api("cannot read the PV", &error))
+}
+
+pub fn attached_node(cx: &Context, name: &Rc<str>) -> Result<Option<String>, Wait> {
+    let watcher = &cx.watchers.attachments;
+    let node = cx.cache.borrow().attachments.node_of(name).map(str::to_owned);
+    if !cx.clients.capabilities.attaches || watcher.is_current() && node.is_none() {
+        return Ok(None);
+    }
+    cx.volumes.wake_on(name, Trigger::Watcher(Kind::Attachment));
+    cx.volumes.wake_on(name, Trigger::Detached(digest(name)));
+    if watcher.is_current() { Ok(node) } else { Err(Wait::for_watcher(watcher)) }
+}
+
+pub async fn credentials(cx: &Context, name: &Rc<str>, pv: &Pv) -> Result<Credentials, Wait> {
+    let Some(reference) = secret_reference(cx, name, pv)? else { return Ok(Credentials::NotNeeded) };
+    match cx.clients.api.secret(&reference).await {
+        Ok(secret) => Ok(Credentials::Read(secret)),
+        Err(error) if error.kind == ErrorKind::NotFound => Ok(Credentials::Gone(reference)),
+        Err(error) => Err(Wait::polled(Reason::Secret, error)),
+    }
+}
+
+fn secret_reference(cx: &Context, name: &Rc<str>, pv: &Pv) -> Result<Option<SecretReference>, Wait> {
+    let noted = |key| pv.metadata.annotation(key);
+    if let Some((name, namespace)) =
+        noted(names::DELETION_SECRET_NAME).zip(noted(names::DELETION_SECRET_NAMESPACE))
+    {
+        let is_named = !name.is_empty() && !namespace.is_empty();
+        return Ok(is_named.then(|| SecretReference { name: name.into(), namespace: namespace.into() }));
+    }
+    if !cx.watchers.classes.is_listed() {
+        cx.volumes.wake_on(name, Trigger::Watcher(Kind::Class));
+        return Err(Wait::for_watcher(&cx.watchers.classes));
+    }
+    cx.volumes.wake_on(name, Trigger::Class(digest(pv.class_name())));
+    let class = cx.cache.borrow().classes.get(pv.class_name());
+    let Some((class, claim)) = class.zip(pv.spec.claim_ref.as_ref()) else { return Ok(None) };
+    let class = match pv.spec.source.csi {
+        Some(_) => class,
+        None => cx.clients.ownership.translate(&class)?,
+    };
+    Ok(resolve_for_deletion(&class.parameters, name, &Key::new(&claim.namespace, &claim.name))?)
+}

@@ -1,0 +1,114 @@
+//! All that is said about a PV: events, logs and metrics.
+
+use std::rc::Rc;
+
+use tokio::time::Instant;
+use tracing::{info, warn};
+
+use super::inputs::Credentials;
+use crate::controller::context::{Context, Trigger, Wait};
+use crate::model::{Kind, Pv, Reason, SecretReference, names};
+use crate::plan::deletion::Action;
+use crate::plan::volume::volume_reference;
+use crate::runtime::Requeue;
+use crate::runtime::metrics::METRICS;
+
+/// Once for each pass.
+pub fn outcome(
+    cx: &Context,
+    name: &Rc<str>,
+    action: Option<Action>,
+    pv: Option<&Pv>,
+    outcome: Result<(), Wait>,
+) -> Requeue {
+    cx.stats.borrow_mut().blocked.remove(name);
+    let Err(Wait { mut reason, warning, requeue }) = outcome else { return Requeue::Done };
+    if matches!(reason, Reason::Api | Reason::Permissions | Reason::Queued) {
+        reason = Reason::Api;
+        cx.volumes.wake_on(name, Trigger::Permissions);
+        cx.volumes.wake_on(name, Trigger::Watcher(Kind::Pv));
+    }
+    let is_deletion = action == Some(Action::Delete) || pv.is_some_and(|pv| pv.metadata.is_deleting());
+    if is_deletion {
+        cx.stats.borrow_mut().blocked.insert(name.clone(), reason);
+    }
+    let Some(warning) = warning else { return requeue };
+    warn!(volume = &**name, action = ?action.unwrap_or(Action::Delete), error = warning, "Cannot reconcile a PV");
+    if let Some(pv) = pv.filter(|_| is_deletion) {
+        METRICS.delete_failures.with_label_values(&[pv.class_name()]).inc();
+        cx.clients.events.warning(volume_reference(&pv.metadata), "VolumeFailedDelete", warning);
+    }
+    requeue
+}
+
+pub fn never_released(pv: &Pv) -> Wait {
+    let warning = format!(
+        "the PV is being deleted while {}, so its volume is not deleted and the finalizer {} stays. To keep the \
+         volume and let the PV go, set its reclaim policy to Retain",
+        pv.status.phase,
+        names::VOLUME_FINALIZER
+    );
+    Wait::failed(Reason::NotReleased, warning).then(Requeue::IDLE)
+}
+
+pub fn waiting(cx: &Context, pv: &Pv, message: String) {
+    cx.clients.events.normal(volume_reference(&pv.metadata), "VolumeDeleteWaiting", message);
+}
+
+/// The driver has answered, but not every answer means that the data is gone.
+pub fn volume_deleted(cx: &Context, pv: &Pv, id: &str, credentials: &Credentials, was_not_found: bool) {
+    cx.capacity_changes.note_volume(pv);
+    let check = "check in the storage system that it is gone";
+    if let Credentials::Gone(SecretReference { name, namespace }) = credentials {
+        let cause = format!("without its Secret {namespace}/{name}, which no longer exists");
+        caution(
+            cx,
+            pv,
+            format!(
+                "volume {id} was deleted {cause}. Some drivers then answer OK and leave the data; {check}"
+            ),
+        );
+    }
+    if was_not_found {
+        caution(
+            cx,
+            pv,
+            format!(
+                "the driver did not find volume {id}, after a DeleteVolume that went unanswered; {check}"
+            ),
+        );
+    }
+    if let Some(warning) = cx.clients.ownership.plugin.and_then(|plugin| plugin.deletion_warning(pv)) {
+        caution(cx, pv, warning);
+    }
+}
+
+pub fn volume_left(cx: &Context, pv: &Pv, other: &Pv) {
+    let other = &other.metadata.name;
+    caution(
+        cx,
+        pv,
+        format!("the PV is removed but its volume is kept, since the PV {other} also stands for it"),
+    );
+}
+
+pub fn kept(cx: &Context, pv: &Pv, kept_as: &str, because: &str) {
+    let advice = "If it holds nothing of value, set that PV's reclaim policy to Delete";
+    caution(
+        cx,
+        pv,
+        format!("the volume is kept as the PV {kept_as}, with policy Retain, because {because}. {advice}"),
+    );
+}
+
+pub fn pv_deleted(pv: &Pv, began: Instant) {
+    info!(volume = pv.metadata.name, "Deleted");
+    let class = [pv.class_name()];
+    METRICS.deleted.with_label_values(&class).inc();
+    METRICS.delete_seconds.with_label_values(&class).observe(began.elapsed().as_secs_f64());
+}
+
+fn caution(cx: &Context, pv: &Pv, message: String) {
+    warn!(volume = pv.metadata.name, "{message}");
+    cx.clients.events.warning(volume_reference(&pv.metadata), "VolumeDeleteCaution", message);
+}

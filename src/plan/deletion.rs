@@ -1,0 +1,79 @@
+//! What a PV needs, and the conditions under which its volume may be deleted.
+
+use std::rc::Rc;
+
+use super::disk::VolumeHandle;
+use super::ownership::Ownership;
+use super::safeguard::Safeguard;
+use crate::model::{Claim, Key, Pv, names};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Action {
+    AddFinalizer,
+    RemoveFinalizer,
+    Delete,
+    /// The PV is being deleted, but no claim will ever release it, so our finalizer holds it for good.
+    WarnNotReleased,
+}
+
+/// `Delete` needs a PV of ours with policy Delete, in phase Released, and within this node's reach.
+pub fn action(ownership: &Ownership, pv: &Pv) -> Option<Action> {
+    if !ownership.owns(pv) {
+        return None;
+    }
+    let (protected, deleting) =
+        (pv.metadata.has_finalizer(names::VOLUME_FINALIZER), pv.metadata.is_deleting());
+    // In node deployment one instance is enough for the upkeep of a PV.
+    let is_local = !ownership.made_by_another_node(pv);
+    if !pv.has_delete_policy() {
+        return (protected && (deleting || is_local)).then_some(Action::RemoveFinalizer);
+    }
+    match pv.status.phase.as_str() {
+        "Bound" if !protected && !deleting && is_local => Some(Action::AddFinalizer),
+        // Whoever takes our finalizer off a Terminating PV wants its volume left alone.
+        "Released" if (protected || !deleting) && ownership.reaches(pv) != Ok(false) => Some(Action::Delete),
+        "Available" | "Failed" if protected && deleting && is_local => Some(Action::WarnNotReleased),
+        _ => None,
+    }
+}
+
+/// The phase Released is out of date, as it is for a moment after someone edits a PV's `claimRef`.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum NotReleased {
+    #[error("the PV is Released, but its claimRef has no UID, so it is waiting to be bound again")]
+    NoUid,
+    #[error("the PV is Released, but its claim {0} exists and is not bound to another PV")]
+    ClaimExists(Key),
+}
+
+/// `claim` is the one that has the `claimRef`'s name now.
+pub fn check_released(pv: &Pv, claim: Option<&Claim>) -> Result<(), NotReleased> {
+    let is_bound_elsewhere =
+        |claim: &Claim| !claim.is_unbound() && claim.spec.volume_name != pv.metadata.name;
+    match (pv.claim_uid().unwrap_or_default(), claim) {
+        _ if !Safeguard::StaleRelease.is_on() => Ok(()),
+        ("", _) => Err(NotReleased::NoUid),
+        (uid, Some(claim)) if claim.metadata.uid == uid && !is_bound_elsewhere(claim) => {
+            Err(NotReleased::ClaimExists(claim.metadata.key()))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// In any spelling that we know. Equal ids are different disks only on different nodes of a node deployment.
+pub fn has_same_disk(ownership: &Ownership, handles: &[VolumeHandle], other: &Pv) -> bool {
+    let theirs = VolumeHandle::of_volume(&ownership.driver, other);
+    theirs.is_some_and(|theirs| handles.iter().any(|ours| ours.may_be(&theirs)))
+        && ownership.reaches(other) != Ok(false)
+}
+
+/// Of the other PVs with a disk, one that still needs it: by choice one that is not Terminating.
+/// `is_released` says whether `check_released` holds.
+pub fn still_needed_by(others: &[Rc<Pv>], is_released: impl Fn(&Pv) -> bool) -> Option<&Rc<Pv>> {
+    let is_doomed = |pv: &Pv| {
+        let is_let_go = pv.metadata.is_deleting() && !pv.metadata.has_finalizer(names::VOLUME_FINALIZER);
+        pv.has_delete_policy() && pv.is_released() && !is_let_go && is_released(pv)
+    };
+    let needing = others.iter().filter(|pv| !is_doomed(pv) && Safeguard::SharedDisks.is_on());
+    needing.min_by_key(|pv| pv.metadata.is_deleting())
+}

@@ -1,0 +1,178 @@
+//! What becomes of a volume that the driver has returned, and of a request that its claim has outlived.
+
+use std::rc::Rc;
+
+use super::deletion::has_same_disk;
+use super::intent::Intent;
+use super::ownership::Ownership;
+use super::proof::{self, History, Lacking, Until, Version};
+use super::safeguard::Safeguard;
+use super::volume::CreatedVolume;
+use super::{parameters, secrets, topology};
+use crate::model::config::{Config, RecoveredVolumes};
+use crate::model::{Claim, Class, Key, Pv};
+
+/// All that the decision rests on. A read that fails gives no `Facts`, and so no decision.
+pub struct Facts<'a> {
+    pub config: &'a Config,
+    pub ownership: &'a Ownership,
+    pub intent: &'a Intent,
+    /// Another process opened the intent.
+    pub is_recovered: bool,
+    pub volume: &'a CreatedVolume,
+    /// The claim that has the intent's claim's name now, whatever its UID.
+    pub claim: Option<&'a Claim>,
+    /// From a consistent list: at least the PVs with one of the volume's names or handles, or its claim's name.
+    pub pvs: &'a [Rc<Pv>],
+    /// The latest version of any PV in that list.
+    pub newest_pv: Version,
+    pub history: &'a History,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Decision {
+    /// Save a PV with the class's policy.
+    Save,
+    /// This PV has the disk, so nothing is left to do.
+    HasPv(Rc<Pv>),
+    /// The claim cannot use the volume, and nothing else can have: delete it, so that the claim can try again.
+    DeleteRejected,
+    /// Save a kept PV of this name, and decide again.
+    Keep { name: String, lacking: Lacking },
+    /// There is proof: make the kept PV an ordinary one.
+    Promote(Rc<Pv>),
+    /// The kept PV stays as it is.
+    StayKept(Rc<Pv>, Lacking),
+}
+
+/// The first row that fits wins, and every row but the last two leaves the disk alone.
+pub fn decide(facts: &Facts) -> Decision {
+    let Facts { intent, volume, pvs, .. } = facts;
+    let waiting = facts.claim.filter(|claim| is_waiting(claim, intent));
+    let spare_name = volume.spare_name(facts.ownership.node.as_deref());
+    let is_name_taken = pvs.iter().any(|pv| pv.metadata.name == intent.volume);
+    let is_ours =
+        |pv: &&Rc<Pv>| proof::is_kept(pv) && [&intent.volume, &spare_name].contains(&&pv.metadata.name);
+    let (kept, others): (Vec<_>, Vec<_>) =
+        pvs.iter().filter(|pv| has_same_disk(facts.ownership, &volume.handles, pv)).partition(is_ours);
+
+    if waiting.is_some() && volume.rejection.is_none() && !is_name_taken {
+        return Decision::Save;
+    }
+    if let Some(other) = others.first().filter(|_| Safeguard::OtherPvs.is_on() || is_name_taken) {
+        return Decision::HasPv(Rc::clone(other));
+    }
+    // A live claim still needs its PV's name.
+    let name = if is_name_taken || waiting.is_some() { spare_name } else { intent.volume.clone() };
+    match (kept.first(), waiting) {
+        (Some(kept), _) => match prove(facts, Some(Until::Kept(kept))) {
+            Ok(()) => Decision::Promote(Rc::clone(kept)),
+            Err(lacking) => Decision::StayKept(Rc::clone(kept), lacking),
+        },
+        (None, Some(claim)) if volume.rejection.is_some() => match prove(facts, Some(Until::Claim(claim))) {
+            Ok(()) => Decision::DeleteRejected,
+            Err(lacking) => Decision::Keep { name, lacking },
+        },
+        (None, _) => Decision::Keep { name, lacking: prove(facts, None).err().unwrap_or(Lacking::Gap) },
+    }
+}
+
+pub fn is_waiting(claim: &Claim, intent: &Intent) -> bool {
+    claim.metadata.uid == intent.claim_uid && claim.is_unbound()
+}
+
+/// Without an end to the record there is no proof, but some of what is lacking can already be told.
+fn prove(facts: &Facts, until: Option<Until>) -> Result<(), Lacking> {
+    let Facts { config, intent, volume, .. } = facts;
+    let is_rejected = matches!(until, Some(Until::Claim(_)));
+    if facts.is_recovered && config.recovered_volumes == RecoveredVolumes::Retain {
+        return Err(Lacking::RetainFlag);
+    }
+    match facts.claim.filter(|claim| claim.metadata.uid == intent.claim_uid && Safeguard::ClaimUnused.is_on())
+    {
+        Some(claim) if !claim.is_unbound() => return Err(Lacking::ClaimBound),
+        Some(_) if !is_rejected => return Err(Lacking::ClaimExists),
+        _ => {}
+    }
+    intent.since.ok_or(Lacking::NoVersion)?;
+    proof::check_name(intent, volume, &config.naming)?;
+    let is_for_that_name = |pv: &Rc<Pv>| {
+        let is_own = matches!(until, Some(Until::Kept(kept)) if kept.metadata.name == pv.metadata.name);
+        !is_own
+            && pv.spec.claim_ref.as_ref().is_some_and(|it| Key::new(&it.namespace, &it.name) == intent.claim)
+    };
+    let is_reused = facts.claim.is_some_and(|claim| claim.metadata.uid != intent.claim_uid)
+        || facts.pvs.iter().any(is_for_that_name);
+    if intent.extra_metadata && is_reused && Safeguard::NameReused.is_on() {
+        return Err(Lacking::NameReused);
+    }
+    facts.history.prove(intent, volume, until.ok_or(Lacking::Gap)?, facts.newest_pv)
+}
+
+/// Delete only if the class said so when the intent was opened and, if it exists, says so now.
+pub fn reclaim_policy<'a>(intent: &'a Intent, class: Option<&'a Class>) -> &'a str {
+    match class {
+        Some(class) if intent.reclaim_policy == "Delete" && Safeguard::ClassPolicy.is_on() => {
+            class.reclaim_policy()
+        }
+        _ => &intent.reclaim_policy,
+    }
+}
+
+/// How the request that a claim would make now differs from an open one.
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub enum Difference {
+    #[error("its claim's selected node has changed")]
+    Node,
+    #[error("volumes are now named in another way")]
+    VolumeName,
+    #[error("its claim names another attributes class")]
+    AttributesClass,
+    #[error("its storageclass now has another provisioner")]
+    Provisioner,
+    #[error("its storageclass does not name the Secrets that the request had")]
+    Secrets,
+    #[error("its storageclass or its attributes class no longer has the parameters that were sent")]
+    Parameters,
+    #[error("its storageclass now has other mount options, another file system or other allowed topologies")]
+    Options,
+}
+
+/// The name is compared too, so that a forged intent cannot hand a claim another's volume.
+pub fn differs_from_claim(intent: &Intent, claim: &Claim, config: &Config) -> Option<Difference> {
+    let attributes_class = claim.attributes_class().filter(|_| config.gates.attributes_class);
+    let differences = [
+        (intent.node.as_deref() != claim.selected_node(), Difference::Node),
+        (intent.volume != config.naming.volume(&claim.metadata.uid), Difference::VolumeName),
+        (intent.attributes_class.as_deref() != attributes_class, Difference::AttributesClass),
+    ];
+    differences.into_iter().find_map(|(differs, difference)| differs.then_some(difference))
+}
+
+/// What keeps the request from being rebuilt, short of its parameters. An in-tree class has been translated.
+pub fn unfit_class(intent: &Intent, class: &Class, ownership: &Ownership) -> Option<Difference> {
+    if !ownership.answers_to(&class.provisioner) || (class.provisioner != ownership.driver) != intent.in_tree
+    {
+        return Some(Difference::Provisioner);
+    }
+    (!secrets::fits(&class.parameters, &intent.volume, &intent.claim, &intent.secrets))
+        .then_some(Difference::Secrets)
+}
+
+/// What the intent stores of its class. The request can be rebuilt all the same, but a live claim should not get it.
+pub fn differs_in_options(intent: &Intent, class: &Class, config: &Config) -> Option<Difference> {
+    let fs_type = parameters::fstype(&class.parameters, &config.default_fstype).ok();
+    let is_allowed = |segment: &topology::Segment| {
+        let admits = |term: &crate::model::AllowedTerm| {
+            let mut rules = term.match_label_expressions.iter();
+            rules.all(|rule| {
+                segment.iter().all(|(key, value)| *key != rule.key || rule.values.contains(value))
+            })
+        };
+        class.allowed_topologies.is_empty() || class.allowed_topologies.iter().any(admits)
+    };
+    let is_same = intent.mount_options == class.mount_options
+        && (intent.block || fs_type.as_ref() == Some(&intent.fs_type))
+        && intent.placement.as_ref().and_then(|placement| placement.preferred()).is_none_or(is_allowed);
+    (!is_same).then_some(Difference::Options)
+}
