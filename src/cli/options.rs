@@ -11,8 +11,8 @@ use super::Env;
 use crate::cli::Exit;
 use crate::cli::read::Reader;
 use crate::cli::report::Report;
+use crate::cli::report::kubectl::quoted;
 use crate::cli::report::render;
-use crate::cli::report::words::quoted;
 use crate::model::config::ApiAccess;
 
 const EXIT_CODES: &str = "Exit code: 0 fine, 1 a fault, 2 could not tell.";

@@ -132,6 +132,10 @@ impl IntentStatus {
         }
     }
 
+    pub fn may_crash_driver(&self) -> bool {
+        self.parked.is_some() && self.breaks >= Self::MOST_BREAKS
+    }
+
     /// Its request is still the one to repeat, now or when it is no longer parked.
     pub fn is_current(&self) -> bool {
         !self.refused && !self.superseded && self.unconfirmed.is_none()

@@ -208,7 +208,7 @@ impl Pages {
         if let Some(index) = self.slots.iter().position(|slot| !slot.is_current) {
             return Step::Read(index);
         }
-        let blocks = |(index, cause): &(usize, &Unusable)| *index == 0 || matches!(cause, Unusable::Newer(_));
+        let blocks = |(index, cause): &(usize, &Unusable)| cause.blocks_journal(*index);
         if let Some((index, cause)) = self.unusable_pages().find(blocks) {
             return Step::Blocked(self.describe_unusable(index, cause));
         }

@@ -4,6 +4,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Kind;
+
 /// The status Lease stores the variants' names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Reason {
@@ -40,6 +42,14 @@ pub enum Reason {
     Attached,
     /// The PV is being deleted, but no claim has released it.
     NotReleased,
+    /// The PV is Released, but its claim has not let go of it.
+    StaleRelease,
+    /// The work goes on, but someone should look.
+    Caution,
+    /// A volume may exist, and cannot be asked for again.
+    Unconfirmed,
+    /// A recovered volume stays, under a PV with policy Retain.
+    Kept,
     /// One that a later release has published.
     #[serde(other)]
     Unknown,
@@ -74,7 +84,14 @@ impl Reason {
     /// `None` if the wait is not ours to end.
     pub fn label(self) -> Option<&'static str> {
         Some(match self {
-            Self::Binding | Self::Elsewhere | Self::Election | Self::Capacity | Self::Unknown => return None,
+            Self::Binding
+            | Self::Elsewhere
+            | Self::Election
+            | Self::Capacity
+            | Self::Caution
+            | Self::Unconfirmed
+            | Self::Kept
+            | Self::Unknown => return None,
             Self::Queued => "queued",
             Self::Class => "class",
             Self::Invalid
@@ -93,8 +110,50 @@ impl Reason {
             Self::Journal | Self::JournalPage => "journal",
             Self::Parked => "parked",
             Self::Attached => "attached",
-            Self::NotReleased => "not_released",
+            Self::NotReleased | Self::StaleRelease => "not_released",
         })
+    }
+
+    /// The reason of a Warning event on a claim or on a PV.
+    pub fn event(self, on: Kind) -> &'static str {
+        let either = |of_claim, of_pv| if on == Kind::Pv { of_pv } else { of_claim };
+        match self {
+            Self::Caution => either("ProvisioningCaution", "VolumeDeleteCaution"),
+            Self::Unconfirmed => "VolumeMayBeOrphaned",
+            Self::Kept => "VolumeRecoveredAsRetain",
+            Self::Queued
+            | Self::Binding
+            | Self::Elsewhere
+            | Self::Class
+            | Self::Invalid
+            | Self::InvalidClass
+            | Self::InvalidSource
+            | Self::InvalidPv
+            | Self::Source
+            | Self::Topology
+            | Self::Secret
+            | Self::NoNode
+            | Self::DriverDown
+            | Self::DriverError
+            | Self::CannotProvision
+            | Self::Permissions
+            | Self::OptionalPermissions
+            | Self::Api
+            | Self::Election
+            | Self::Capacity
+            | Self::Journal
+            | Self::JournalPage
+            | Self::Parked
+            | Self::Attached
+            | Self::NotReleased
+            | Self::StaleRelease
+            | Self::Unknown => either("ProvisioningFailed", "VolumeFailedDelete"),
+        }
+    }
+
+    /// What is asked for is impossible as it is written, so that waiting cannot help.
+    pub fn is_invalid(self) -> bool {
+        self.label() == Self::Invalid.label()
     }
 
     /// The code that the subcommands report.
@@ -102,7 +161,7 @@ impl Reason {
         match self {
             Self::Queued => "InProgress",
             Self::Binding => "Binding",
-            Self::Elsewhere | Self::NoNode | Self::Invalid => "ProvisioningFailed",
+            Self::Elsewhere | Self::NoNode | Self::Invalid | Self::Caution => "ProvisioningFailed",
             Self::Class => "ClassNotFound",
             Self::InvalidClass => "ClassInvalid",
             Self::Source | Self::InvalidSource => "SourceUnusable",
@@ -120,6 +179,9 @@ impl Reason {
             Self::Parked => "IntentParked",
             Self::Attached => "StillAttached",
             Self::NotReleased => "NeverReleased",
+            Self::StaleRelease => "ReleaseOutOfDate",
+            Self::Unconfirmed => "VolumeUnconfirmed",
+            Self::Kept => "VolumeKept",
         }
     }
 
@@ -150,6 +212,10 @@ impl Reason {
             | Self::Parked
             | Self::Attached
             | Self::NotReleased
+            | Self::StaleRelease
+            | Self::Caution
+            | Self::Unconfirmed
+            | Self::Kept
             | Self::Unknown => return None,
         })
     }

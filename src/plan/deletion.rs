@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::disk::VolumeHandle;
 use super::ownership::Ownership;
 use super::safeguard::Safeguard;
-use crate::model::{Claim, Key, Pv, names};
+use crate::model::{Claim, HasReason, Key, Pv, Reason, names};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Action {
@@ -44,6 +44,12 @@ pub enum NotReleased {
     NoUid,
     #[error("the PV is Released, but its claim {0} exists and is not bound to another PV")]
     ClaimExists(Key),
+}
+
+impl HasReason for NotReleased {
+    fn reason(&self) -> Reason {
+        Reason::StaleRelease
+    }
 }
 
 /// `claim` is the one that has the `claimRef`'s name now.

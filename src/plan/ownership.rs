@@ -54,14 +54,8 @@ impl Ownership {
         }
     }
 
-    /// In node deployment, by the identity that each instance writes into its PVs.
     pub fn made_by_another_node(&self, volume: &Pv) -> bool {
-        let maker = || {
-            let identity =
-                volume.spec.source.csi.as_ref()?.volume_attributes.get(names::PROVISIONER_IDENTITY)?;
-            identity.splitn(3, '-').nth(2)?.strip_prefix(&self.driver)?.strip_prefix('-')
-        };
-        self.node.as_deref().is_some_and(|ours| maker().is_some_and(|node| node != ours))
+        self.node.as_deref().zip(self.made_on(volume)).is_some_and(|(ours, theirs)| ours != theirs)
     }
 
     /// The node in the identity that a node deployment's instance writes into its PVs.

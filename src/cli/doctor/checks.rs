@@ -5,7 +5,8 @@ use crate::cli::read::drivers::{Drivers, driver_for, meant_by};
 use crate::cli::read::leases::page_count;
 use crate::cli::read::sidecar::SidecarLeases;
 use crate::cli::report::kubectl;
-use crate::cli::report::words::{count, quoted, some_of};
+use crate::cli::report::kubectl::quoted;
+use crate::cli::report::words::{count, some_of};
 use crate::cli::report::{Finding, Who};
 use crate::cluster::ApiResult;
 use crate::cluster::lease_names::LeaseScope;
@@ -115,7 +116,8 @@ pub fn journal(config: &Config, owner: &LeaseScope, leases: &[Lease], lacks_perm
             format!("{message}; {cause}, so its intents are not recovered, but the journal works on");
         return Finding::warn("journal", Reason::JournalPage.code(), message);
     }
-    match records.iter().filter(|record| record.status.parked.is_some()).count() {
+    match records.iter().filter(|record| record.status.is_current() && record.status.parked.is_some()).count()
+    {
         0 => Finding::ok("journal", "JournalUsable", message),
         parked => Finding::warn("journal", Reason::Parked.code(), format!("{message}, {parked} parked")).fix(
             Who::Administrator,

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::state::ClusterState;
 use crate::cli::read::drivers::{driver_for, meant_by};
 use crate::cli::report::kubectl;
-use crate::cli::report::words::quoted;
+use crate::cli::report::kubectl::quoted;
 use crate::cli::report::{Finding, Who};
 use crate::model::{Claim, Class, HasReason, Reason};
 use crate::plan::parameters;

@@ -5,7 +5,7 @@ use super::state::ClusterState;
 use crate::cli::read::objects::Pod;
 use crate::cli::read::sidecar::Settings;
 use crate::cli::report::kubectl;
-use crate::cli::report::words::quoted;
+use crate::cli::report::kubectl::quoted;
 use crate::cli::report::{Finding, Who};
 use crate::model::{Claim, Key, names};
 use crate::plan::topology::{self, Nodes, TopologyInputs};

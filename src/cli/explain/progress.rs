@@ -3,14 +3,15 @@
 use super::consumer::pods_of;
 use super::inputs::Inputs;
 use super::state::ClusterState;
-use crate::cli::intents::{REFUSED, SUPERSEDED, may_crash_driver};
+use crate::cli::intents::{REFUSED, SUPERSEDED};
 use crate::cli::read::sidecar::SidecarLeases;
 use crate::cli::report::kubectl;
-use crate::cli::report::words::{age, quoted};
+use crate::cli::report::kubectl::quoted;
+use crate::cli::report::words::age;
 use crate::cli::report::{Finding, Who};
 use crate::journal::page::{IntentStatus, Record};
 use crate::journal::unconfirmed::Unconfirmed;
-use crate::model::{Claim, Key, Reason};
+use crate::model::{Claim, Key, Kind, Reason};
 
 /// In seconds. A controller that works has said or done something by then.
 pub const GRACE: i64 = 60;
@@ -35,7 +36,7 @@ pub fn intents(claim: &Claim, cluster: &ClusterState) -> Vec<Finding> {
                 format!("{request} of {since} ago was refused: {REFUSED}"),
             ),
             IntentStatus { parked: Some(cause), .. } => {
-                let (advice, words) = match may_crash_driver(status) {
+                let (advice, words) = match status.may_crash_driver() {
                     true => (
                         "mend or upgrade the driver, then send the request again:",
                         format!(" retry {}", quoted(volume)),
@@ -63,7 +64,7 @@ pub fn unconfirmed(claim: &Claim, cluster: &ClusterState) -> impl Iterator<Item 
     cluster.unconfirmed.iter().filter(|each| each.claim_uid == claim.metadata.uid).map(
         |Unconfirmed { volume, cause, .. }| {
             let message = format!("the volume {volume} of an earlier request may be orphaned: {cause}");
-            Finding::warn("intent", "VolumeUnconfirmed", message)
+            Finding::warn("intent", Reason::Unconfirmed.code(), message)
         },
     )
 }
@@ -72,8 +73,9 @@ pub fn last_error(claim: &Claim, cluster: &ClusterState) -> Finding {
     if let Err(error) = &cluster.events {
         return Finding::unread("events", "events", error).vital();
     }
-    let Some(last) =
-        cluster.events_on(claim).find(|each| each.is_warning && each.reason == "ProvisioningFailed")
+    let Some(last) = cluster
+        .events_on(claim)
+        .find(|each| each.is_warning && each.reason == Reason::DriverError.event(Kind::Claim))
     else {
         return Finding::ok(
             "events",

@@ -6,7 +6,7 @@ use super::class;
 use super::inputs::{Found, Inputs, NamedSecret, SourceObjects, classify_at_best};
 use super::state::ClusterState;
 use crate::cli::read::sidecar::Settings;
-use crate::cli::report::words::quoted;
+use crate::cli::report::kubectl::quoted;
 use crate::cli::report::{Finding, Who, kubectl};
 use crate::model::{AttributesClass, Claim, Class, HasReason, Key, Pv, Reason, Snapshot, SnapshotContent};
 use crate::plan::intent::Intent;

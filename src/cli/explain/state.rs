@@ -157,7 +157,7 @@ impl ClusterState {
 
     /// The one whose request is still to be repeated.
     pub fn intent_of(&self, claim: &Claim) -> Option<&Record> {
-        self.intents_of(claim).find(|record| matches!(record.status.state(), "open" | "parked"))
+        self.intents_of(claim).find(|record| record.status.is_current())
     }
 
     /// Newest first.

@@ -10,10 +10,11 @@ use crate::cli::read::drivers::driver_for;
 use crate::cli::read::objects::Event;
 use crate::cli::read::sidecar::SidecarLeases;
 use crate::cli::read::{Reader, leases};
-use crate::cli::report::words::{age, quoted};
+use crate::cli::report::kubectl::quoted;
+use crate::cli::report::words::age;
 use crate::cli::report::{Finding, Report, Who, kubectl};
 use crate::cluster::{ApiResult, Scope};
-use crate::model::{Attachment, Claim, Key, Node, Pv, Reason, names};
+use crate::model::{Attachment, Claim, Key, Kind, Node, Pv, Reason, names};
 use crate::plan::deletion::{self, Action};
 use crate::plan::ownership::Ownership;
 
@@ -126,7 +127,7 @@ fn at_rest(volume: &Pv, summary: &str) -> Finding {
             let cause = volume.metadata.annotation(names::RETAINED_BECAUSE).unwrap_or("it may hold data");
             let message = format!("{summary}; the sidecar kept {} because {cause}", disk_of(volume));
             let advice = "look at the disk. Only if it holds nothing of value, have it deleted with its PV:";
-            return Finding::warn("pv", "VolumeKept", message).fix(
+            return Finding::warn("pv", Reason::Kept.code(), message).fix(
                 Who::Administrator,
                 advice,
                 set_policy(name, "Delete"),
@@ -164,7 +165,15 @@ fn set_policy(volume: &str, policy: &str) -> String {
 
 /// `None` if the claim has really let go of the PV.
 fn stale_release(state: &PvState) -> Option<Finding> {
-    state.claim.as_ref().err().map(|error| Finding::unread("claim", "the PV's claim", error))
+    let claim = match &state.claim {
+        Ok(claim) => claim.as_ref(),
+        Err(error) => return Some(Finding::unread("claim", "the PV's claim", error)),
+    };
+    let error = deletion::check_released(&state.volume, claim).err()?;
+    let advice = "the sidecar leaves the volume alone. If Kubernetes does not bind the PV soon, check its claimRef, and \
+                  that it fits the claim.";
+    let command = kubectl::describe("pv", &Key::global(&state.volume.metadata.name));
+    Some(Finding::refused("claim", &error).fix(Who::Administrator, advice, command))
 }
 
 /// `None` unless the PV is one node's to delete, and that node may be gone.
@@ -263,7 +272,7 @@ fn last_error(state: &PvState) -> Finding {
         Ok(events) => events,
         Err(error) => return Finding::unread("events", "events", error),
     };
-    let Some(last) = events.iter().rfind(|each| each.reason == "VolumeFailedDelete") else {
+    let Some(last) = events.iter().rfind(|each| each.reason == Reason::DriverError.event(Kind::Pv)) else {
         return Finding::ok("events", "NoErrorReported", "none tells of a failure");
     };
     let message = format!("{} ago: {}", age(state.now.as_second() - last.at), last.message);

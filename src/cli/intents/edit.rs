@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use super::listing::{doubts, no_journal};
 use super::pages::{JournalPages, Place};
 use crate::cli::read::Reader;
-use crate::cli::report::words::{quoted, some_of};
+use crate::cli::report::kubectl::quoted;
+use crate::cli::report::words::some_of;
 use crate::cli::report::{Finding, Report, Who};
 use crate::cluster::lease_names::LeaseScope;
 use crate::cluster::{ApiError, ApiResult, Backend, ErrorKind};
@@ -65,7 +66,9 @@ pub async fn retry(reader: &Reader, place: &Place, journal: &JournalPages, volum
     if let Err(report) = find(place, journal, volume) {
         return *report;
     }
-    let is_parked = |record: &Record| record.intent.volume == volume && record.status.state() == "parked";
+    let is_parked = |record: &Record| {
+        record.intent.volume == volume && record.status.is_current() && record.status.parked.is_some()
+    };
     let parked = Vec::from_iter(journal.records().filter(|(_, record)| is_parked(record)));
     if parked.is_empty() {
         let message = format!(

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::pages::{JournalPages, Place};
-use crate::cli::report::words::{age, count, quoted};
+use crate::cli::report::kubectl::quoted;
+use crate::cli::report::words::{age, count};
 use crate::cli::report::{Finding, Report, Who};
 use crate::cluster::lease_names::{LeaseScope, ROLE_LABEL};
 use crate::journal::page::{IntentStatus, Record};
@@ -16,10 +17,6 @@ use crate::plan::topology::{describe, term_of};
 pub const SUPERSEDED: &str = "its class or node has changed, and the claim goes on with a new request";
 pub const REFUSED: &str =
     "the driver gave a final error after a call that it had not answered, so the volume may exist";
-
-pub fn may_crash_driver(status: &IntentStatus) -> bool {
-    status.parked.is_some() && status.breaks >= 3
-}
 
 /// `live` says, by UID, whether each claim still exists.
 pub fn report(place: &Place, journal: &JournalPages, live: &BTreeMap<String, bool>, now: i64) -> Report {
@@ -50,7 +47,7 @@ pub fn report(place: &Place, journal: &JournalPages, live: &BTreeMap<String, boo
     };
     if let Some(oldest) = rows.get(open) {
         let message = format!("{} may be orphaned", count(rows.len() - open, "unconfirmed volume"));
-        evidence.push(Finding::warn("unconfirmed", "VolumeUnconfirmed", message));
+        evidence.push(Finding::warn("unconfirmed", Reason::Unconfirmed.code(), message));
         if otherwise.fix.is_none() {
             let advice = "look for each unconfirmed volume in the storage system, and delete it there if no PV has it. \
                           Then drop its record:";
@@ -69,7 +66,7 @@ fn parked(place: &Place, rows: &[Row]) -> Option<Finding> {
     let mut parked = rows.iter().filter_map(|row| Some((row, row.parked_because()?)));
     let (oldest, cause) = parked.next()?;
     let message = format!("{} parked; the oldest because {cause}", count(parked.count() + 1, "intent"));
-    let (advice, words) = match may_crash_driver(&oldest.status) {
+    let (advice, words) = match oldest.status.may_crash_driver() {
         true => (
             "mend or upgrade the driver, then send the request again:",
             format!("retry {}", quoted(&oldest.volume)),
@@ -173,7 +170,7 @@ impl<'a> Row<'a> {
     }
 
     fn parked_because(&self) -> Option<&String> {
-        self.status.parked.as_ref().filter(|_| self.status.state() == "parked")
+        self.status.parked.as_ref().filter(|_| self.status.is_current())
     }
 
     fn json(&self, live: &BTreeMap<String, bool>, now: i64) -> Value {

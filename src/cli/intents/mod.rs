@@ -13,7 +13,7 @@ use clap::Parser;
 use futures::{StreamExt, stream};
 use k8s_openapi::jiff::Timestamp;
 
-pub use self::listing::{REFUSED, SUPERSEDED, may_crash_driver};
+pub use self::listing::{REFUSED, SUPERSEDED};
 use self::pages::{JournalPages, Place};
 use super::Env;
 use super::options::{self, Common};

@@ -6,7 +6,7 @@ use futures::future::try_join_all;
 
 use crate::cli::read::Reader;
 use crate::cli::read::leases;
-use crate::cli::report::words::quoted;
+use crate::cli::report::kubectl::quoted;
 use crate::cli::report::{Finding, Report, Who};
 use crate::cluster::lease_names::{LeaseScope, ROLE_LABEL};
 use crate::cluster::status::Status;

@@ -42,9 +42,9 @@ impl Verb {
 }
 
 impl Action {
-    pub fn for_claim(claim: &Key, preview: claim::DryRun) -> Option<Self> {
+    pub fn for_claim(claim: &Key, outcome: claim::DryRun) -> Option<Self> {
         let object = claim.to_string();
-        match preview {
+        match outcome {
             claim::DryRun::Request(intent, parameters) => Some(Self::create(object, &intent, &parameters)),
             claim::DryRun::Reschedule(cause) => Some(Self::because(Verb::Reschedule, object, cause)),
             claim::DryRun::Waits(cause) => Some(Self::because(Verb::Wait, object, cause)),
@@ -52,11 +52,11 @@ impl Action {
         }
     }
 
-    pub fn for_volume(name: &str, preview: volume::DryRun) -> Option<Self> {
+    pub fn for_volume(name: &str, outcome: volume::DryRun) -> Option<Self> {
         let object = format!("pv/{name}");
-        match preview {
+        match outcome {
             volume::DryRun::Delete(id) => {
-                let kept = || "but not its volume, which another PV also stands for".into();
+                let kept = || "but not its volume, which another PV also has".into();
                 let details = vec![id.as_ref().map_or_else(kept, |id| format!("and its volume {id}"))];
                 Some(Self { verb: Verb::Delete, object, details, fields: json!({"volumeId": id}) })
             }

@@ -1,6 +1,6 @@
 //! `rehearse`: what the sidecar would do now, decided by its own code.
 //!
-//! It builds the sidecar's view of the cluster and runs none of the parts that write: no election, no journal, no
+//! It builds the sidecar's cache of the cluster and runs none of the parts that write: no election, no journal, no
 //! workers and no sender of events.
 
 mod actions;
@@ -28,7 +28,7 @@ use crate::runtime::run_all;
 use crate::sidecar::process::{hostname, socket};
 
 const POLL: Duration = Duration::from_millis(20);
-const PREVIEWS_AT_ONCE: usize = 32;
+const DRY_RUNS_AT_ONCE: usize = 32;
 
 /// Lists the volumes that a sidecar with these flags would create and delete now, and changes nothing
 #[derive(Parser)]
@@ -84,24 +84,24 @@ async fn rehearse(common: &Common, config: Config, env: Env<'_>) -> Result<Repor
 }
 
 async fn actions(cx: &Context) -> Result<Vec<Action>, String> {
-    while !watches::followed_watchers(cx).all(|feed| feed.is_current()) {
-        watches::followed_watchers(cx).find_map(|feed| feed.last_error()).map_or(Ok(()), Err)?;
+    while !watches::followed_watchers(cx).all(|watcher| watcher.is_current()) {
+        watches::followed_watchers(cx).find_map(|watcher| watcher.last_error()).map_or(Ok(()), Err)?;
         sleep(POLL).await;
     }
     let (claims, volumes) = {
         let cache = cx.cache.borrow();
-        (Vec::from_iter(cache.claims.rows().map(|row| row.claim.clone())), cache.volumes.with_actions())
+        (Vec::from_iter(cache.claims.rows().map(|cached| cached.claim.clone())), cache.volumes.with_actions())
     };
     let claims = claims.into_iter().map(async |claim| {
-        let preview = claim::dry_run(cx, claim.metadata.uid.as_str().into()).await;
-        Action::for_claim(&claim.metadata.key(), preview)
+        let dry_run = claim::dry_run(cx, claim.metadata.uid.as_str().into()).await;
+        Action::for_claim(&claim.metadata.key(), dry_run)
     });
     let volumes = volumes
         .into_iter()
         .map(async |name| Action::for_volume(&name, volume::dry_run(cx, name.clone()).await));
-    let previews = claims.map(FutureExt::boxed_local).chain(volumes.map(FutureExt::boxed_local));
-    Ok(stream::iter(previews)
-        .buffer_unordered(PREVIEWS_AT_ONCE)
+    let dry_runs = claims.map(FutureExt::boxed_local).chain(volumes.map(FutureExt::boxed_local));
+    Ok(stream::iter(dry_runs)
+        .buffer_unordered(DRY_RUNS_AT_ONCE)
         .filter_map(std::future::ready)
         .collect()
         .await)

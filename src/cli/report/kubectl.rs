@@ -1,9 +1,18 @@
-//! The kubectl commands that several fixes offer.
+//! The kubectl commands that several fixes offer, and the quoting that makes any command safe to paste.
 
 use serde_json::json;
 
-use super::words::quoted;
+use super::words::harmless;
 use crate::model::{Claim, Key};
+
+/// One word to a POSIX shell, whatever the text.
+pub fn quoted(text: &str) -> String {
+    let is_plain = |each: char| each.is_ascii_alphanumeric() || "-_./:=@,+".contains(each);
+    match !text.is_empty() && text.chars().all(is_plain) {
+        true => text.to_owned(),
+        false => format!("'{}'", harmless(text).replace('\'', r"'\''")),
+    }
+}
 
 /// An object as kubectl's arguments.
 pub fn object(kind: &str, Key { namespace, name }: &Key) -> String {
@@ -31,4 +40,21 @@ pub fn respell(class: &str, provisioner: &str) -> String {
     format!(
         "kubectl patch storageclass {class} --dry-run=client -o yaml \\\n  -p {patch} |\n  kubectl replace --force -f -"
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shell_reads_quoted_text_as_one_word() {
+        for text in
+            ["", "a b", "it's", "$(echo x)", "`echo x`", "a;b|c&", "\\\"", "*", "~", "#", "é", "a-b/c=d"]
+        {
+            let script = format!("printf '<%s>' {}", quoted(text));
+            let output = std::process::Command::new("sh").args(["-c", &script]).output().unwrap();
+            assert_eq!(String::from_utf8(output.stdout).unwrap(), format!("<{text}>"));
+        }
+        assert_eq!(quoted("a\nb"), r"'a\nb'");
+    }
 }

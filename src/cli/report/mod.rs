@@ -63,7 +63,7 @@ pub struct Finding {
 pub struct Fix {
     pub who: Who,
     pub advice: String,
-    /// Shell text, in which all that came from outside has gone through `words::quoted`.
+    /// Shell text, in which all that came from outside has gone through `kubectl::quoted`.
     pub command: Option<String>,
 }
 

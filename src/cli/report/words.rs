@@ -1,4 +1,4 @@
-//! Ages and counts for people, and others' text made safe for a terminal and a shell.
+//! Ages and counts for people, and others' text made safe for a terminal.
 
 /// Control characters, and the marks that reorder or hide text.
 fn is_harmful(each: char) -> bool {
@@ -10,15 +10,6 @@ fn is_harmful(each: char) -> bool {
 pub fn harmless(text: &str) -> String {
     let shown = |each: char| if is_harmful(each) { each.escape_default().to_string() } else { each.into() };
     text.chars().map(shown).collect()
-}
-
-/// One word to a POSIX shell, whatever the text.
-pub fn quoted(text: &str) -> String {
-    let is_plain = |each: char| each.is_ascii_alphanumeric() || "-_./:=@,+".contains(each);
-    match !text.is_empty() && text.chars().all(is_plain) {
-        true => text.to_owned(),
-        false => format!("'{}'", harmless(text).replace('\'', r"'\''")),
-    }
 }
 
 /// As kubectl shows it: `45s`, `3m20s`, `5h2m`, `12d`.
@@ -55,18 +46,6 @@ pub fn some_of<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_shell_reads_quoted_text_as_one_word() {
-        for text in
-            ["", "a b", "it's", "$(echo x)", "`echo x`", "a;b|c&", "\\\"", "*", "~", "#", "é", "a-b/c=d"]
-        {
-            let script = format!("printf '<%s>' {}", quoted(text));
-            let output = std::process::Command::new("sh").args(["-c", &script]).output().unwrap();
-            assert_eq!(String::from_utf8(output.stdout).unwrap(), format!("<{text}>"));
-        }
-        assert_eq!(quoted("a\nb"), r"'a\nb'");
-    }
 
     #[test]
     fn ages_get_coarser_as_they_grow() {

@@ -218,7 +218,7 @@ pub async fn difference(
             request.inspect(|request| _ = request.basis.replace(basis));
             Ok(None)
         }
-        Err(wait) if wait.reason != Reason::Invalid => Ok(None),
+        Err(wait) if !wait.reason.is_invalid() => Ok(None),
         _ => Ok(Some(Difference::Parameters)),
     }
 }

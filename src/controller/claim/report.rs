@@ -75,7 +75,7 @@ pub fn outcome(cx: &Context, subject: &Subject, wait: Wait, is_unsaved: bool, su
     let about = subject.reference();
     warn!(claim = format!("{}/{}", about.namespace, about.name), error = warning, "Cannot provision");
     METRICS.provision_failures.with_label_values(&subject.labels()).inc();
-    cx.clients.events.warning(about, "ProvisioningFailed", warning);
+    cx.clients.events.warning(about, wait.reason.event(Kind::Claim), warning);
     // A claim that fails must not keep a snapshot from being deleted.
     if let Some(snapshot @ Source::Snapshot(_)) = subject.claim.as_deref().and_then(source::used_by) {
         cx.notify_source(snapshot, true);
@@ -99,7 +99,7 @@ pub fn caution(cx: &Context, intent: &Intent, message: &str) {
     warn!(claim = %intent.claim, "{message}");
     cx.clients.events.warning(
         claim_reference(&intent.claim, &intent.claim_uid, ""),
-        "ProvisioningCaution",
+        Reason::Caution.event(Kind::Claim),
         message.into(),
     );
 }
@@ -174,5 +174,5 @@ pub fn kept(cx: &Context, pv: &Pv, because: &str, is_new: bool) {
         "volume {name} was saved with policy Retain because {because}. If it holds nothing of value, run: kubectl \
          patch pv {name} -p '{{\"spec\":{{\"persistentVolumeReclaimPolicy\":\"Delete\"}}}}'"
     );
-    cx.clients.events.warning(volume_reference(&pv.metadata), "VolumeRecoveredAsRetain", message);
+    cx.clients.events.warning(volume_reference(&pv.metadata), Reason::Kept.event(Kind::Pv), message);
 }

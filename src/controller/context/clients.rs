@@ -12,6 +12,7 @@ use crate::cluster::permissions::Permissions;
 use crate::driver::Driver;
 use crate::model::Capabilities;
 use crate::model::config::Config;
+use crate::model::{Kind, Reason};
 use crate::plan::intent::{Intent, claim_reference};
 use crate::plan::ownership::Ownership;
 use crate::runtime::Clock;
@@ -90,7 +91,7 @@ impl Clients {
         );
         self.events.warning(
             claim_reference(&intent.claim, &intent.claim_uid, ""),
-            "VolumeMayBeOrphaned",
+            Reason::Unconfirmed.event(Kind::Claim),
             message,
         );
     }

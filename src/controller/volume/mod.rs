@@ -16,7 +16,7 @@ use self::inputs::Credentials;
 use crate::cluster::ErrorKind;
 use crate::controller::context::delete::{self, Deleted, Grounds, NotDeleted};
 use crate::controller::context::{Context, Trigger, Wait};
-use crate::model::{Kind, Meta, Pv, PvPatch, Reason, digest, names};
+use crate::model::{HasReason, Kind, Meta, Pv, PvPatch, Reason, digest, names};
 use crate::plan::deletion::{self, Action};
 use crate::plan::outcome;
 use crate::plan::safeguard::Safeguard;
@@ -132,7 +132,7 @@ fn wait_after(cx: &Context, name: &Rc<str>, pv: &Pv, cause: NotDeleted) -> Wait 
         NotDeleted::NotReleased(cause) => {
             cx.volumes.wake_on(name, Trigger::ClaimOver(digest(pv.claim_uid().unwrap_or_default())));
             report::waiting(cx, pv, format!("{cause}, so its volume is not deleted"));
-            Wait::quiet(Reason::NotReleased, Requeue::Poll)
+            Wait::quiet(cause.reason(), Requeue::Poll)
         }
         NotDeleted::Unsupported(cause) => cause.into(),
         NotDeleted::Api(_) => Wait::polled(Reason::Api, cause),

@@ -36,7 +36,7 @@ pub fn outcome(
     warn!(volume = &**name, action = ?action.unwrap_or(Action::Delete), error = warning, "Cannot reconcile a PV");
     if let Some(pv) = pv.filter(|_| is_deletion) {
         METRICS.delete_failures.with_label_values(&[pv.class_name()]).inc();
-        cx.clients.events.warning(volume_reference(&pv.metadata), "VolumeFailedDelete", warning);
+        cx.clients.events.warning(volume_reference(&pv.metadata), reason.event(Kind::Pv), warning);
     }
     requeue
 }
@@ -110,5 +110,5 @@ pub fn pv_deleted(pv: &Pv, began: Instant) {
 
 fn caution(cx: &Context, pv: &Pv, message: String) {
     warn!(volume = pv.metadata.name, "{message}");
-    cx.clients.events.warning(volume_reference(&pv.metadata), "VolumeDeleteCaution", message);
+    cx.clients.events.warning(volume_reference(&pv.metadata), Reason::Caution.event(Kind::Pv), message);
 }

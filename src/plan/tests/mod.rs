@@ -4,7 +4,6 @@ mod affinity;
 mod disk;
 mod in_tree_class;
 mod in_tree_volume;
-mod parameters;
 mod quantity;
 mod secrets;
 mod source;
@@ -27,7 +26,7 @@ fn record<T: DeserializeOwned>(json: Value) -> T {
 }
 
 /// From `key=value;key=value`.
-fn map(text: &str) -> Map {
+pub fn map(text: &str) -> Map {
     let pairs = text.split_terminator(';').map(|pair| pair.split_once('=').unwrap());
     pairs.map(|(key, value)| (key.into(), value.into())).collect()
 }
@@ -61,7 +60,7 @@ fn allowed(terms: &[&str]) -> Vec<AllowedTerm> {
 }
 
 #[track_caller]
-fn fails<T: Debug>(result: Result<T, impl Display>, phrases: &[&str]) {
+pub fn fails<T: Debug>(result: Result<T, impl Display>, phrases: &[&str]) {
     let message = result.expect_err(&format!("expected {phrases:?}")).to_string();
     for phrase in phrases {
         assert!(message.contains(phrase), "{message:?} lacks {phrase:?}");
