@@ -7,6 +7,7 @@ use tokio::time::Instant;
 use super::entry::Closing;
 use super::page::{Header, IntentStatus, PackedSegments, Page, Record, Unusable};
 use super::pages::{Pages, Step};
+use super::unconfirmed::{Unconfirmed, UnconfirmedList};
 use crate::cluster::election::Epoch;
 use crate::cluster::lease_names::LeaseScope;
 use crate::model::{Key, Lease, SecretReference};
@@ -17,6 +18,8 @@ use crate::plan::topology::{Segments, TopologyRequirement};
 
 /// Written by the first release. It must never change, and every later release must open it.
 const FORMAT_1: &str = include_str!("../../tests/fixtures/journal-format-1.json");
+/// The same format, with the fields that the first release does not know. It must never change either.
+const FORMAT_1_WITH_PROOF: &str = include_str!("../../tests/fixtures/journal-format-1-proof.json");
 
 fn owner() -> LeaseScope {
     LeaseScope { driver: "disk.example.com".into(), node: None }
@@ -126,6 +129,88 @@ fn a_page_of_format_1_opens_whole_under_its_name() {
     };
     assert_eq!((&page.header, essence(&page)), (&wanted.header, essence(&wanted)));
     assert_eq!(lease.metadata.name, Some(page.header.owner.page(0)));
+}
+
+/// With a value for every field that came after the first release.
+fn later_sample() -> (Page, UnconfirmedList) {
+    let intent = |uid| Intent {
+        since: Some(4711),
+        placement: Some(TopologyRequirement { requisite: zones(2), first: 1 }),
+        ..plain_intent(uid)
+    };
+    let statuses = [
+        IntentStatus {
+            breaks: 3,
+            parked: Some("it may be crashing the driver".into()),
+            ..IntentStatus::default()
+        },
+        IntentStatus { refused: true, ..IntentStatus::default() },
+        IntentStatus {
+            superseded: true,
+            unconfirmed: Some("its claim is gone".into()),
+            ..IntentStatus::default()
+        },
+    ];
+    let records = Vec::from_iter(
+        ["3", "4", "5"].into_iter().zip(statuses).map(|(uid, status)| record(7, intent(uid), status)),
+    );
+    let list =
+        UnconfirmedList { scope: owner(), volumes: records.iter().filter_map(Unconfirmed::of).collect() };
+    (Page { records, ..sample() }, list)
+}
+
+#[test]
+fn the_later_fields_of_format_1_open_whole() {
+    let (page, list) = later_sample();
+    let [stored_page, stored_list]: [Lease; 2] = serde_json::from_str(FORMAT_1_WITH_PROOF).unwrap();
+    assert_eq!(Page::read(&stored_page), Ok(page));
+    assert_eq!(UnconfirmedList::read(&stored_list), Ok(list));
+    assert_eq!(stored_list.metadata.name, Some(owner().unconfirmed()));
+}
+
+#[test]
+fn every_intent_is_written_as_suspect_so_that_the_first_release_deletes_nothing() {
+    let annotations = lease_of(&later_sample().0).metadata.annotations.unwrap();
+    let intents: Vec<serde_json::Value> =
+        serde_json::from_str(&annotations["csi-provisioner/intents"]).unwrap();
+    assert_eq!(Vec::from_iter(intents.iter().map(|intent| &intent["suspect"])), [true; 3]);
+}
+
+#[test]
+fn the_newest_thousand_unconfirmed_volumes_are_listed_once_each_and_fit_a_lease() {
+    let volume = |id: u32, length| {
+        let cause =
+            (0..length).map(|part| crate::model::stable_digest(format!("{id}/{part}").as_bytes())).collect();
+        Unconfirmed { id, cause, ..Unconfirmed::default() }
+    };
+    let mut list = UnconfirmedList::default();
+    let dropped = list.add((0..1002).chain([1001]).map(|id| volume(id, 1)));
+    assert_eq!((Vec::from_iter(dropped.iter().map(|it| it.id)), list.volumes.len()), (vec![0, 1], 1000));
+
+    let dropped = list.add((2000..2100).map(|id| volume(id, 300)));
+    let mut lease = Lease::default();
+    list.write_to(&mut lease);
+    assert!(lease.metadata.annotations.unwrap().values().map(String::len).sum::<usize>() < 256 << 10);
+    assert_eq!((dropped.len() + list.volumes.len(), list.volumes.last().unwrap().id), (1100, 2099));
+}
+
+#[test]
+fn another_writers_change_of_status_is_taken_unless_we_have_one_of_our_own() {
+    for (ours, wanted) in [(0, 3), (1, 1)] {
+        let mut pages = Vec::new();
+        let mut author = loaded(&mut pages);
+        let id = author.entries.open(Rc::new(plain_intent("1")), 0, 0);
+        settle(&mut author, &mut pages);
+        let mut other = loaded(&mut pages);
+        other.entries.update(&id, |status| status.breaks = 3);
+        settle(&mut other, &mut pages);
+
+        author.entries.update(&id, |status| status.breaks = ours);
+        author.mark_stale(None);
+        settle(&mut author, &mut pages);
+        let status = &Page::read(pages[0].as_ref().unwrap()).unwrap().records[0].status;
+        assert_eq!((status.breaks, status.sent_by_other), (wanted, true));
+    }
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::disk::VolumeHandle;
+use super::handle::VolumeHandle;
 use super::ownership::Ownership;
 use super::safeguard::Safeguard;
 use crate::model::{Claim, HasReason, Key, Pv, Reason, names};

@@ -2,7 +2,7 @@
 
 pub mod affinity;
 pub mod deletion;
-pub mod disk;
+pub mod handle;
 pub mod in_tree;
 pub mod intent;
 pub mod outcome;

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use prost::Message;
 
-use super::disk::VolumeHandle;
+use super::handle::VolumeHandle;
 use super::intent::Intent;
 use super::safeguard::Safeguard;
 use super::volume::CreatedVolume;

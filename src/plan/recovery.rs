@@ -10,7 +10,7 @@ use super::safeguard::Safeguard;
 use super::volume::CreatedVolume;
 use super::{parameters, secrets, topology};
 use crate::model::config::{Config, RecoveredVolumes};
-use crate::model::{Claim, Class, Key, Pv};
+use crate::model::{AllowedTerm, Claim, Class, Key, Pv};
 
 /// All that the decision rests on. A read that fails gives no `Facts`, and so no decision.
 pub struct Facts<'a> {
@@ -163,7 +163,7 @@ pub fn unfit_class(intent: &Intent, class: &Class, ownership: &Ownership) -> Opt
 pub fn differs_in_options(intent: &Intent, class: &Class, config: &Config) -> Option<Difference> {
     let fs_type = parameters::fstype(&class.parameters, &config.default_fstype).ok();
     let is_allowed = |segment: &topology::Segment| {
-        let admits = |term: &crate::model::AllowedTerm| {
+        let admits = |term: &AllowedTerm| {
             let mut rules = term.match_label_expressions.iter();
             rules.all(|rule| {
                 segment.iter().all(|(key, value)| *key != rule.key || rule.values.contains(value))

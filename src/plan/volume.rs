@@ -1,7 +1,7 @@
 //! From the driver's reply to a PV: an ordinary one, or a kept one.
 
 use super::affinity;
-use super::disk::VolumeHandle;
+use super::handle::VolumeHandle;
 use super::in_tree::{Plugin, TranslateError};
 use super::intent::{Intent, claim_reference};
 use super::proof::Lacking;

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use super::Table;
 use crate::model::{Attachment, Pv, digest, names};
 use crate::plan::deletion::{self, Action};
-use crate::plan::disk::VolumeHandle;
+use crate::plan::handle::VolumeHandle;
 use crate::plan::ownership::Ownership;
 use crate::plan::volume::Kept;
 

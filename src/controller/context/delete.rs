@@ -11,7 +11,7 @@ use super::Context;
 use crate::cluster::{ApiError, ApiResult};
 use crate::model::{CallError, CannotProvision, Claim, Key, Kind, Pv, Secret, names};
 use crate::plan::deletion::{self, Action, NotReleased};
-use crate::plan::disk::VolumeHandle;
+use crate::plan::handle::VolumeHandle;
 use crate::plan::safeguard::Safeguard;
 use crate::plan::volume::CreatedVolume;
 use crate::plan::{outcome, proof};

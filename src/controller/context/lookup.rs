@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::cluster::{Api, ApiError, ApiResult, ErrorKind, Scope};
 use crate::model::{Key, Pv};
-use crate::plan::disk::VolumeHandle;
+use crate::plan::handle::VolumeHandle;
 use crate::plan::proof::{self, Version};
 use crate::runtime::Signal;
 

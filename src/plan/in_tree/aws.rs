@@ -1,9 +1,9 @@
 //! AWS Elastic Block Store.
 
 use super::error::{ClassError, VolumeError, VolumeIdError};
-use super::identity::VolumeHandle;
 use super::{Rules, class, parse_partition, zones};
 use crate::model::{AwsDisk, Class, CsiSource, Pv};
+use crate::plan::handle::VolumeHandle;
 
 const ZONE_KEY: &str = "topology.ebs.csi.aws.com/zone";
 

@@ -1,10 +1,10 @@
 //! Azure managed disks.
 
 use super::error::{ClassError, VolumeError, VolumeIdError};
-use super::identity::VolumeHandle;
 use super::{Rules, class, context_value};
 use crate::model::syntax::is_digits;
 use crate::model::{AzureDisk, Class, CsiSource, Pv};
+use crate::plan::handle::VolumeHandle;
 
 const ZONE_KEY: &str = "topology.disk.csi.azure.com/zone";
 const MANAGED: &str = "Managed";

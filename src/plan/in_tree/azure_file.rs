@@ -1,9 +1,9 @@
 //! Azure file shares. A volume id is `GROUP#ACCOUNT#SHARE`, with more parts that do not name the share.
 
 use super::error::{VolumeError, VolumeIdError};
-use super::identity::VolumeHandle;
 use super::{Rules, context_value};
 use crate::model::{AzureFile, CsiSource, Pv};
+use crate::plan::handle::VolumeHandle;
 
 const RESOURCE_GROUP: &str = "kubernetes.io/azure-file-resource-group";
 const SECRET_PREFIX: &str = "azure-storage-account-";

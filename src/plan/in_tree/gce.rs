@@ -1,11 +1,11 @@
 //! GCE persistent disks.
 
 use super::error::{VolumeError, VolumeIdError};
-use super::identity::VolumeHandle;
 use super::zones::{self, BETA, CURRENT, SEPARATOR};
 use super::{Rules, class, parse_partition};
 use crate::model::syntax::is_digits;
 use crate::model::{CsiSource, GceDisk, Map, Pv};
+use crate::plan::handle::VolumeHandle;
 
 const ZONE_KEY: &str = "topology.gke.io/zone";
 /// Stands for a project or zone that the driver must find out.

@@ -6,14 +6,13 @@ mod azure_file;
 mod class;
 mod error;
 mod gce;
-mod identity;
 mod plain;
 mod vsphere;
 mod zones;
 
 use self::error::{ClassError, VolumeError};
 pub use self::error::{TranslateError, VolumeIdError};
-pub use self::identity::VolumeHandle;
+use super::handle::VolumeHandle;
 use crate::model::{Class, CsiSource, Map, Pv, SelectorTerm, VolumeSource};
 
 #[derive(Clone, Copy, Debug, PartialEq)]

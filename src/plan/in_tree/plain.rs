@@ -1,9 +1,9 @@
 //! OpenStack Cinder and Portworx, whose in-tree sources hold the driver's own id as it is.
 
 use super::error::ClassError;
-use super::identity::VolumeHandle;
 use super::{Rules, class, zones};
 use crate::model::{Class, CsiSource, PlainDisk};
+use crate::plan::handle::VolumeHandle;
 
 const CINDER_ZONE_KEY: &str = "topology.cinder.csi.openstack.org/zone";
 

@@ -1,9 +1,9 @@
 //! vSphere. An in-tree PV knows its disk by path only; nothing here can relate that to the driver's own id.
 
 use super::error::{ClassError, VolumeError};
-use super::identity::VolumeHandle;
 use super::{Affinity, Rules, class, zones};
 use crate::model::{Class, CsiSource, Map, Pv, VsphereDisk};
+use crate::plan::handle::VolumeHandle;
 use crate::plan::parameters::FSTYPE;
 
 const ZONE_KEY: &str = "topology.csi.vmware.com/zone";

@@ -1,10 +1,12 @@
 //! Tests of the pure decisions, and what they share.
 
 mod affinity;
-mod disk;
+mod deletion;
+mod handle;
 mod in_tree_class;
 mod in_tree_volume;
 mod quantity;
+mod recovery;
 mod secrets;
 mod source;
 mod topology;

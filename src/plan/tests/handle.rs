@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use super::record;
-use crate::plan::disk::VolumeHandle;
+use crate::plan::handle::VolumeHandle;
 
 const GCE: &str = "pd.csi.storage.gke.io";
 const AWS: &str = "ebs.csi.aws.com";

@@ -1,0 +1,203 @@
+//! The reads and writes for a volume that the driver has returned. `finish` calls them as `recovery::decide` says.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::intents::Request;
+use super::{OVERTAKEN, Uid, inputs, report};
+use crate::cluster::ErrorKind;
+use crate::controller::context::delete::{self, Grounds, NotDeleted};
+use crate::controller::context::{Context, FoundPvs, Trigger, Wait, history};
+use crate::journal::Closing;
+use crate::model::{Pv, PvPatch, Reason, names};
+use crate::plan::proof::Lacking;
+use crate::plan::recovery::{self, Decision, Facts};
+use crate::plan::volume::{self, CreatedVolume};
+use crate::runtime::Requeue;
+
+/// For how long a gap in the history may yet close: while the watches are healthy, and while they are not.
+const PATIENCE: [Duration; 2] = [Duration::from_secs(12), Duration::from_mins(2)];
+
+/// A volume that the driver has returned, and how far `finish` has come with it.
+pub struct Returned {
+    pub request: Rc<Request>,
+    pub volume: CreatedVolume,
+    /// The call was the first, and quick, and nothing has failed since.
+    pub is_quick: Cell<bool>,
+    pub is_name_taken: Cell<bool>,
+    /// We have sent the write that gives the volume an ordinary PV, whatever its outcome.
+    pub may_have_pv: Cell<bool>,
+    pub is_kept: Cell<bool>,
+    /// A DeleteVolume may have succeeded.
+    pub may_be_deleted: Cell<bool>,
+    /// Since when only a gap in the history has stood in the way.
+    gap_since: Cell<Option<Instant>>,
+}
+
+impl Returned {
+    pub fn new(request: &Rc<Request>, volume: CreatedVolume, is_quick: bool) -> Rc<Self> {
+        let (request, is_quick) = (request.clone(), Cell::new(is_quick));
+        let (is_name_taken, may_have_pv, is_kept, may_be_deleted, gap_since) = Default::default();
+        Rc::new(Self {
+            request,
+            volume,
+            is_quick,
+            is_name_taken,
+            may_have_pv,
+            is_kept,
+            may_be_deleted,
+            gap_since,
+        })
+    }
+}
+
+/// Reads what the decision rests on. Waits while the only thing lacking is history that may yet arrive.
+pub async fn decide(cx: &Context, uid: &Uid, returned: &Returned, is_quick: bool) -> Result<Decision, Wait> {
+    let Returned { request, volume, .. } = returned;
+    let intent = &*request.intent;
+    let claim = match cx.wanted_claim(uid).filter(|_| is_quick) {
+        Some(cached) => Some(cached),
+        None => inputs::fresh_claim(cx, intent).await?.map(Rc::new),
+    };
+    let is_waiting = claim.as_deref().is_some_and(|claim| recovery::is_waiting(claim, intent));
+    // The first row needs no list, since the API server itself refuses a name that is taken.
+    let found = match is_waiting && volume.rejection.is_none() && !returned.is_name_taken.get() {
+        true => FoundPvs::default(),
+        false => {
+            cx.replays.ask();
+            let found = inputs::related_pvs(cx, intent, volume).await?;
+            history::await_pv_version(cx, found.newest).await;
+            found
+        }
+    };
+    let decision = recovery::decide(&Facts {
+        config: &cx.clients.config,
+        ownership: &cx.clients.ownership,
+        intent,
+        is_recovered: request.opened.is_none(),
+        volume,
+        claim: claim.as_deref(),
+        pvs: &found.pvs,
+        newest_pv: found.newest,
+        history: &cx.history.borrow(),
+    });
+    let is_incomplete = match &decision {
+        // Our own write has landed unanswered, and the PV has since gone its way.
+        Decision::Keep { .. } if returned.may_have_pv.get() && !is_waiting => {
+            match cx.replays.seen_pv(intent) {
+                Some(pv) if cx.clients.ownership.fulfils(&pv, intent) => return Ok(Decision::HasPv(pv)),
+                _ => false,
+            }
+        }
+        Decision::StayKept(_, lacking) => *lacking == Lacking::Gap,
+        Decision::Keep { lacking, .. } => {
+            *lacking == Lacking::Gap && is_waiting && volume.rejection.is_some()
+        }
+        // No kept PV marks the end of this record.
+        Decision::DeleteRejected => !history::is_caught_up(cx, intent),
+        _ => false,
+    };
+    if !is_incomplete {
+        return Ok(decision);
+    }
+    let waited = returned.gap_since.get().unwrap_or_else(Instant::now);
+    returned.gap_since.set(Some(waited));
+    let is_healthy = cx.watchers.claims.is_current()
+        && cx.watchers.volumes.is_current()
+        && history::is_caught_up(cx, intent);
+    match (PATIENCE[usize::from(!is_healthy)].checked_sub(waited.elapsed()), decision) {
+        (Some(left), _) => {
+            let pause = waited.elapsed().min(left).clamp(Duration::from_millis(200), PATIENCE[0]);
+            Err(Wait::quiet(Reason::Queued, Requeue::After(pause)))
+        }
+        (None, Decision::DeleteRejected) => Ok(Decision::Keep {
+            name: volume.spare_name(cx.clients.config.node_name()),
+            lacking: Lacking::Gap,
+        }),
+        (None, decision) => Ok(decision),
+    }
+}
+
+/// There is proof that the volume was never used, so its kept PV becomes an ordinary one, which `volume` reclaims.
+pub async fn promote(
+    cx: &Context,
+    uid: &Uid,
+    returned: &Returned,
+    pv: &Pv,
+    policy: &str,
+    may_patch: bool,
+) -> Result<Closing, Wait> {
+    let (intent, api) = (&returned.request.intent, &cx.clients.api);
+    let (outcome, closing) = match (may_patch, policy) {
+        (true, _) => {
+            returned.may_have_pv.set(true);
+            (api.patch_pv(&pv.metadata, &volume::promotion(intent, policy)).await, Closing::Final)
+        }
+        (false, "Delete") => {
+            delete(cx, uid, returned, Grounds::Proved { pv, volume: &returned.volume }).await?;
+            (api.delete_pv(&pv.metadata).await, Closing::Deleted)
+        }
+        (false, _) => {
+            report::kept(cx, pv, &Lacking::CannotPatch.to_string(), true);
+            return Ok(Closing::Final);
+        }
+    };
+    match outcome {
+        Ok(()) => report::promoted(intent, pv, policy),
+        Err(error) if error.kind == ErrorKind::Conflict => return Err(OVERTAKEN.then(Requeue::SOON)),
+        Err(error) => {
+            return Err(Wait::api(format_args!("cannot reclaim the kept PV {}", pv.metadata.name), &error));
+        }
+    }
+    Ok(closing)
+}
+
+pub async fn stay_kept(
+    cx: &Context,
+    returned: &Returned,
+    pv: &Pv,
+    lacking: &Lacking,
+    may_patch: bool,
+) -> Wait {
+    let noted = pv.metadata.annotation(names::RETAINED_BECAUSE);
+    // For a live claim the PV was saved with the whole reason. Otherwise the record was still incomplete then.
+    let because =
+        noted.filter(|_| *lacking == Lacking::ClaimExists).map_or_else(|| lacking.to_string(), str::to_owned);
+    if may_patch && noted != Some(&because) {
+        let annotations = vec![(names::RETAINED_BECAUSE, Some(because.clone()))];
+        // The warning says the same, so a failure holds nothing up.
+        _ = cx.clients.api.patch_pv(&pv.metadata, &PvPatch { annotations, ..PvPatch::default() }).await;
+    }
+    report::kept(cx, pv, &because, returned.is_kept.get() || returned.request.opened.is_none());
+    match lacking {
+        Lacking::ClaimExists => {
+            report::rejected(&returned.volume, &format!("the volume is kept as the PV {}", pv.metadata.name))
+        }
+        _ => OVERTAKEN,
+    }
+}
+
+pub async fn delete(cx: &Context, uid: &Uid, returned: &Returned, grounds: Grounds<'_>) -> Result<(), Wait> {
+    let Returned { request, volume, may_be_deleted, .. } = returned;
+    let secret = request.secret.borrow().clone();
+    let wait = match delete::delete_volume(cx, grounds, &secret, may_be_deleted).await {
+        Ok(_) => return Ok(()),
+        Err(NotDeleted::Changed | NotDeleted::Shared(_)) => return Err(OVERTAKEN),
+        Err(NotDeleted::DriverDown(cause)) => {
+            cx.claims.wake_on(uid, Trigger::DriverConnected);
+            Wait::for_driver(cause)
+        }
+        Err(cause @ NotDeleted::Api(_)) => Wait::polled(Reason::Api, cause),
+        Err(cause) => {
+            let id = &volume.id;
+            Wait::failed(
+                Reason::DriverError,
+                format!("the volume is orphaned until deleting {id} succeeds, which is retried: {cause}"),
+            )
+        }
+    };
+    Err(volume.rejection.iter().fold(wait, Wait::prefixed))
+}

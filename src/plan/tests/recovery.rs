@@ -1,0 +1,285 @@
+//! The decision on a returned volume, and the proof behind it. Each test spoils one thing in a history that has proof.
+
+use std::rc::Rc;
+
+use proptest::prelude::*;
+use serde_json::json;
+
+use super::{map, record, seeded};
+use crate::model::config::{Config, RecoveredVolumes};
+use crate::model::{Claim, Class, Key, Kind, Pv, csi, names};
+use crate::plan::intent::Intent;
+use crate::plan::ownership::Ownership;
+use crate::plan::proof::{History, Lacking, Version, Watch};
+use crate::plan::recovery::{Decision, Difference, Facts, decide, differs_from_claim, reclaim_policy};
+use crate::plan::volume::{CreatedVolume, Provisioner};
+
+const DRIVER: &str = "driver.csi.test";
+const UID: &str = "0a1b2c3d-4e5f-6071-8293-a4b5c6d7e8f9";
+const CREATED: Version = 100;
+const DELETED: Version = 200;
+const KEPT: Version = 300;
+
+struct Case {
+    config: Config,
+    intent: Intent,
+    reply: csi::Volume,
+    claim: Option<Claim>,
+    pvs: Vec<Rc<Pv>>,
+    history: History,
+}
+
+fn claim(uid: &str, bound_to: &str) -> Claim {
+    let metadata =
+        json!({"namespace": "shop", "name": "my-data", "uid": uid, "resourceVersion": CREATED.to_string()});
+    record(json!({"metadata": metadata, "spec": {"volumeName": bound_to}}))
+}
+
+fn other_pv(name: &str, id: &str, claim_name: &str) -> Pv {
+    record(json!({
+        "metadata": {"name": name, "annotations": {names::PROVISIONED_BY: DRIVER}},
+        "spec": {
+            "csi": {"driver": DRIVER, "volumeHandle": id},
+            "claimRef": {"namespace": "shop", "name": claim_name, "uid": "77777777-7777"},
+        },
+    }))
+}
+
+fn provisioned(id: &str, claim_name: &str) -> Pv {
+    other_pv("pvc-77777777-7777", id, claim_name)
+}
+
+impl Case {
+    /// The watches have seen the claim come, and it waits.
+    fn waiting() -> Self {
+        let (key, mut history) = (Key::new("shop", "my-data"), History::default());
+        for kind in [Kind::Claim, Kind::Pv] {
+            history.open(kind, Watch::Running, 50);
+        }
+        history.claim_added(&claim(UID, ""), CREATED);
+        history.advance(Kind::Claim, Watch::Running, CREATED);
+        let (volume, claim_uid, since) = (format!("pvc-{UID}"), UID.into(), Some(CREATED - 1));
+        let intent = Intent {
+            volume,
+            claim: key,
+            claim_uid,
+            since,
+            bytes: 10,
+            extra_metadata: true,
+            ..Intent::default()
+        };
+        let reply = csi::Volume { volume_id: "disk-1".into(), ..csi::Volume::default() };
+        Self {
+            config: Config::default(),
+            intent,
+            reply,
+            claim: Some(claim(UID, "")),
+            pvs: Vec::new(),
+            history,
+        }
+    }
+
+    /// The claim has gone unbound, and the kept PV has been saved and seen.
+    fn proved() -> Self {
+        let mut case = Self { claim: None, ..Self::waiting() };
+        let mut kept = case.volume().kept_pv(&case.intent.volume, &Lacking::Gap);
+        kept.metadata.resource_version = KEPT.to_string();
+        case.history.claim_deleted(&claim(UID, ""), DELETED);
+        case.history.advance(Kind::Claim, Watch::Running, DELETED);
+        case.history.pv_added(DRIVER, &kept, KEPT);
+        case.history.advance(Kind::Pv, Watch::Running, KEPT);
+        Self { pvs: vec![Rc::new(kept)], ..case }
+    }
+
+    fn volume(&self) -> CreatedVolume {
+        CreatedVolume::new(
+            &self.intent,
+            self.reply.clone(),
+            &Provisioner { driver: DRIVER, identity: "" },
+            "",
+        )
+    }
+
+    fn decide(&self) -> Decision {
+        decide(&Facts {
+            config: &self.config,
+            ownership: &Ownership::new(DRIVER, None, None),
+            intent: &self.intent,
+            is_recovered: true,
+            volume: &self.volume(),
+            claim: self.claim.as_ref(),
+            pvs: &self.pvs,
+            newest_pv: self
+                .pvs
+                .iter()
+                .filter_map(|pv| pv.metadata.resource_version.parse().ok())
+                .max()
+                .unwrap_or(0),
+            history: &self.history,
+        })
+    }
+}
+
+fn lacking(spoil: impl FnOnce(&mut Case)) -> Option<Lacking> {
+    let mut case = Case::proved();
+    spoil(&mut case);
+    match case.decide() {
+        Decision::Promote(_) => None,
+        Decision::StayKept(_, lacking) => Some(lacking),
+        other => panic!("{other:?}"),
+    }
+}
+
+#[test]
+fn the_first_row_that_fits_wins() {
+    let mut case = Case::waiting();
+    let (name, spare_name) = (case.intent.volume.clone(), case.volume().spare_name(None));
+    let (same_disk, same_name) =
+        (Rc::new(provisioned("disk-1", "a")), Rc::new(other_pv(&name, "disk-2", "a")));
+    case.pvs = vec![same_disk.clone()];
+    assert_eq!(case.decide(), Decision::Save);
+    case.reply.capacity_bytes = 9;
+    assert_eq!(case.decide(), Decision::HasPv(same_disk));
+    case.pvs.clear();
+    assert_eq!(case.decide(), Decision::DeleteRejected);
+    case.claim = Some(claim(UID, "another"));
+    assert_eq!(case.decide(), Decision::Keep { name: name.clone(), lacking: Lacking::ClaimBound });
+    case.claim = None;
+    assert_eq!(case.decide(), Decision::Keep { name, lacking: Lacking::Gap });
+    case.pvs = vec![same_name];
+    assert_eq!(case.decide(), Decision::Keep { name: spare_name, lacking: Lacking::Gap });
+}
+
+#[test]
+fn a_rejected_volume_that_someone_may_have_imported_is_kept_and_leaves_its_name_free() {
+    let mut case = Case::waiting();
+    case.reply.capacity_bytes = 9;
+    case.history.pv_added(DRIVER, &other_pv("import", "images/disk-1", "a"), 150);
+    assert_eq!(
+        case.decide(),
+        Decision::Keep { name: case.volume().spare_name(None), lacking: Lacking::PvByHand }
+    );
+}
+
+#[test]
+fn only_pvs_that_can_stand_for_the_disk_count_against_it() {
+    let added = |pv: Pv, version| lacking(|case| case.history.pv_added(DRIVER, &pv, version));
+    assert_eq!(added(provisioned("disk-2", "a"), 150), None);
+    assert_eq!(added(other_pv("import", "images/disk-1", "a"), CREATED - 1), None);
+    assert_eq!(added(other_pv("import", "images/disk-1", "a"), 150), Some(Lacking::PvByHand));
+    assert_eq!(added(other_pv("copy-7", "images/disk-1", "a"), KEPT + 1), Some(Lacking::PvByHand));
+    assert_eq!(added(provisioned("disk-1", "a"), 150), Some(Lacking::OtherPv));
+    assert_eq!(
+        lacking(|case| case.history.pv_deleted(DRIVER, &other_pv(&case.intent.volume, "x", "a"), 150)),
+        Some(Lacking::OtherPv)
+    );
+    assert_eq!(lacking(|case| case.history.undecodable(150)), Some(Lacking::Undecodable));
+    let edit = |case: &mut Case| {
+        _ = Rc::make_mut(&mut case.pvs[0]).metadata.annotations.insert("mine".into(), String::new())
+    };
+    assert_eq!(lacking(edit), Some(Lacking::PvEdited));
+}
+
+#[test]
+fn a_disk_that_may_come_from_the_claims_name_is_kept() {
+    let with_context = |text: &str| lacking(|case| case.reply.volume_context = map(text));
+    for text in ["path=/export/shop", "dir=My_Data", "dir=x#my-data#y", "share=mydata"] {
+        assert_eq!(with_context(text), Some(Lacking::NameInId), "{text}");
+    }
+    for text in ["csi.storage.k8s.io/pvc/name=my-data", "path=/workshop/data"] {
+        assert_eq!(with_context(text), None, "{text}");
+    }
+    let reused = Some(Lacking::NameReused);
+    assert_eq!(lacking(|case| case.claim = Some(claim("other", ""))), reused);
+    assert_eq!(lacking(|case| case.history.claim_added(&claim("other", ""), 250)), reused);
+    assert_eq!(lacking(|case| case.history.pv_added(DRIVER, &provisioned("disk-2", "my-data"), 250)), reused);
+    assert_eq!(lacking(|case| case.pvs.push(Rc::new(provisioned("disk-2", "my-data")))), reused);
+    assert_eq!(
+        lacking(|case| (case.intent.extra_metadata, case.claim) = (false, Some(claim("other", "")))),
+        None
+    );
+}
+
+#[test]
+fn a_forged_or_older_intent_has_no_proof() {
+    assert_eq!(lacking(|case| case.intent.since = None), Some(Lacking::NoVersion));
+    assert_eq!(
+        lacking(|case| case.config.recovered_volumes = RecoveredVolumes::Retain),
+        Some(Lacking::RetainFlag)
+    );
+    assert_eq!(lacking(|case| case.intent.claim_uid = "another".into()), Some(Lacking::NameNotUnique));
+    assert_eq!(lacking(|case| case.intent.claim.name = "another".into()), Some(Lacking::Gap));
+
+    let mut case = Case::waiting();
+    case.intent.volume = format!("pvc-of-a-victim-{UID}");
+    assert_eq!(differs_from_claim(&case.intent, &claim(UID, ""), &case.config), Some(Difference::VolumeName));
+}
+
+#[test]
+fn a_name_needs_sixteen_digits() {
+    for (digits, wanted) in [(15, Lacking::NameNotUnique), (16, Lacking::Gap)] {
+        let mut case = Case { claim: None, ..Case::waiting() };
+        case.config.naming.uid_length = Some(digits);
+        case.intent.volume = case.config.naming.volume(UID);
+        assert_eq!(case.decide(), Decision::Keep { name: case.intent.volume.clone(), lacking: wanted });
+    }
+}
+
+#[test]
+fn a_broken_watch_or_a_list_ahead_of_the_watch_is_a_gap() {
+    for kind in [Kind::Claim, Kind::Pv] {
+        assert_eq!(lacking(|case| case.history.break_off(kind)), Some(Lacking::Gap));
+    }
+    let mut newer = provisioned("disk-2", "a");
+    newer.metadata.resource_version = (KEPT + 1).to_string();
+    assert_eq!(lacking(|case| case.pvs.push(Rc::new(newer))), Some(Lacking::Gap));
+}
+
+#[test]
+fn forgetting_keeps_what_is_needed_and_else_leaves_a_gap() {
+    for (needed, wanted) in [(CREATED - 1, None), (Version::MAX, Some(Lacking::Gap))] {
+        let forget = |case: &mut Case| {
+            (1000..6000)
+                .for_each(|version| case.history.claim_deleted(&claim(&version.to_string(), ""), version));
+            assert!(case.history.is_crowded());
+            case.history.forget(needed);
+            assert!(!case.history.is_crowded());
+        };
+        assert_eq!(lacking(forget), wanted);
+    }
+}
+
+#[test]
+fn the_policy_is_delete_only_if_the_class_said_so_and_says_so() {
+    let policy = |then: &str, now: Option<&str>| {
+        let class = now.map(|now| Class { reclaim_policy: Some(now.into()), ..Class::default() });
+        reclaim_policy(&Intent { reclaim_policy: then.into(), ..Intent::default() }, class.as_ref())
+            .to_owned()
+    };
+    assert_eq!([policy("Delete", None), policy("Delete", Some("Delete"))], ["Delete"; 2]);
+    assert_eq!([policy("Delete", Some("Retain")), policy("Retain", Some("Delete"))], ["Retain"; 2]);
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn a_replay_and_the_running_watch_give_proof_exactly_if_they_leave_no_gap(
+        from in 1..KEPT, length in 0..KEPT, listed in 1..KEPT, was_bound: bool,
+    ) {
+        let (mut case, to) = (Case::proved(), from + length);
+        let kept = case.pvs[0].clone();
+        case.history = History::default();
+        case.history.open(Kind::Claim, Watch::Running, 1);
+        case.history.claim_deleted(&claim(UID, if was_bound { "a" } else { "" }), DELETED);
+        case.history.claim_added(&claim(UID, ""), CREATED);
+        case.history.advance(Kind::Claim, Watch::Running, DELETED);
+        case.history.open(Kind::Pv, Watch::Running, listed);
+        case.history.pv_added(DRIVER, &kept, KEPT);
+        case.history.advance(Kind::Pv, Watch::Running, KEPT);
+        case.history.open(Kind::Pv, Watch::Replay, from);
+        case.history.advance(Kind::Pv, Watch::Replay, to);
+        let is_whole = (CREATED + 1..=KEPT).all(|version| version > listed || from < version && version <= to);
+        prop_assert_eq!(case.decide() == Decision::Promote(kept), is_whole && !was_bound);
+    }
+}
