@@ -41,11 +41,6 @@ pub fn is_name_in_use(error: &CallError) -> bool {
     error.from_driver && error.code == Code::AlreadyExists
 }
 
-/// The connection broke under the call, as it does if the call crashes the driver.
-pub fn is_break(error: &CallError) -> bool {
-    !error.from_driver && error.code == Code::Unavailable
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
