@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use super::backend::{Backend, Change, Edit, Event, Permission, Scope};
-use super::error::{ApiError, ApiResult, ErrorKind};
+use super::{ApiError, ApiResult, ErrorKind};
 use crate::model::{Key, Kind, Lease, Meta, Pv, PvPatch, Record, Secret, SecretReference};
 use crate::runtime::Signal;
 

@@ -5,7 +5,7 @@ use std::fmt;
 use async_trait::async_trait;
 use k8s_openapi::jiff::Timestamp;
 
-use super::error::ApiResult;
+use super::ApiResult;
 use crate::model::{Key, Kind, Lease, Object, Pv, PvPatch, Reference};
 
 /// Every method but `watch` has a deadline, and none repeats a write whose outcome is unknown.

@@ -58,20 +58,20 @@ pub fn clean(text: &str) -> String {
 mod tests {
     use super::*;
 
-    fn owner(driver: &str, node: Option<&str>) -> LeaseScope {
+    fn scope(driver: &str, node: Option<&str>) -> LeaseScope {
         LeaseScope { driver: driver.into(), node: node.map(Into::into) }
     }
 
     #[test]
     fn the_election_is_shared_with_the_go_sidecar() {
-        assert_eq!(owner("ebs.csi.aws.com", None).election(), "ebs-csi-aws-com");
-        assert_eq!(owner("My.Driver.", None).election(), "my-driver-x");
+        assert_eq!(scope("ebs.csi.aws.com", None).election(), "ebs-csi-aws-com");
+        assert_eq!(scope("My.Driver.", None).election(), "my-driver-x");
     }
 
     #[test]
     fn pages_have_valid_and_distinct_names() {
         let long = "n".repeat(253);
-        let owners = [
+        let scopes = [
             ("a.b", None),
             ("a-b", None),
             ("A.b", None),
@@ -80,8 +80,8 @@ mod tests {
             ("_", None),
         ];
         let names: std::collections::BTreeSet<_> =
-            owners.map(|(driver, node)| owner(driver, node).page(0)).into();
-        assert_eq!(names.len(), owners.len());
+            scopes.map(|(driver, node)| scope(driver, node).page(0)).into();
+        assert_eq!(names.len(), scopes.len());
         for name in names {
             assert!(name.len() <= 253 && !name.starts_with('-'), "{name}");
             assert!(name.chars().all(|each| matches!(each, 'a'..='z' | '0'..='9' | '-')), "{name}");

@@ -1,10 +1,9 @@
-//! The API server: requests, watches, rights, events and the election.
+//! The API server: requests, watches, permissions, events and the election.
 
 mod api;
 mod backend;
 mod client;
 pub mod election;
-mod error;
 pub mod events;
 pub mod lease_names;
 pub mod needs;
@@ -17,4 +16,37 @@ pub use api::Api;
 pub use backend::Event;
 pub use backend::{Backend, Change, Edit, Permission, Scope};
 pub use client::{Client, group_path, resource_path};
-pub use error::{ApiError, ApiResult, ErrorKind};
+
+pub type ApiResult<T> = Result<T, ApiError>;
+
+/// How a request to the API server fails.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{message}")]
+pub struct ApiError {
+    pub kind: ErrorKind,
+    /// The server's own words where it sent any. Never any part of an object.
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ErrorKind {
+    /// The object, or the namespace for it, does not exist.
+    NotFound,
+    /// The server has no such resource at any version that we know, as when a CRD is not installed.
+    NotServed,
+    AlreadyExists,
+    Conflict,
+    Forbidden,
+    /// The server will never accept this request, or we cannot decode what it sent.
+    Invalid,
+    /// The resource version is too old or too new; only a fresh list helps.
+    Expired,
+    /// No answer, or one that is not final (401, 429, 5xx). A write may have happened, or may yet.
+    Unavailable,
+}
+
+impl ApiError {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+}

@@ -10,8 +10,8 @@ use tracing::debug;
 
 use super::api::Api;
 use super::election::blank_lease;
-use super::error::{ApiResult, ErrorKind};
 use super::lease_names::{LeaseScope, ROLE_LABEL};
+use super::{ApiResult, ErrorKind};
 use crate::model::config::{Config, Gates, Naming, VERSION};
 use crate::model::{Capabilities, Key, Lease, Reason};
 use crate::runtime::health::{Condition, Health};

@@ -8,7 +8,7 @@ use tracing::{info, warn};
 
 use super::api::Api;
 use super::backend::{Change, Scope};
-use super::error::{ApiError, ApiResult, ErrorKind};
+use super::{ApiError, ApiResult, ErrorKind};
 use crate::model::config::RetryDelays;
 use crate::model::{Kind, Record};
 use crate::runtime::{Signal, backoff};

@@ -26,8 +26,8 @@ use tonic_prost::{ProstCodec, ProstDecoder, ProstEncoder};
 use super::metrics::CallMetrics;
 use super::wire_status::{WireStatus, local};
 use crate::model::CallError;
-use crate::model::causes::with_causes;
 use crate::model::csi;
+use crate::runtime::with_causes;
 
 const FIRST_BYTES: usize = 512;
 /// Matters only to streams, which CSI's controller calls are not.

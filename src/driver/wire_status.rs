@@ -15,7 +15,7 @@ use tonic::body::Body;
 use tonic::{Code, Status};
 
 use crate::model::CallError;
-use crate::model::causes::with_causes;
+use crate::runtime::with_causes;
 
 /// Holds how the stream ended: with a status, which may be OK, or with a break.
 #[derive(Clone, Default)]

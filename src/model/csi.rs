@@ -1,13 +1,36 @@
-//! The messages of `proto/csi.proto`. Those that may hold credentials get their `Debug` here, not from the generator.
+//! The messages of `proto/csi.proto`, and the Secrets that go into them. Whatever may hold credentials gets its
+//! `Debug` here, not from the generator.
 
 use std::fmt::{self, Debug, Formatter};
 
 pub use self::generated::*;
 use self::volume_capability::MountVolume;
+use super::meta::Map;
 
 #[allow(dead_code, clippy::all, reason = "generated, with messages that only the test driver uses")]
 mod generated {
     include!(concat!(env!("OUT_DIR"), "/csi.v1.rs"));
+}
+
+/// The decoded `data` of a Secret, which no formatter can print.
+#[derive(Clone, Default, PartialEq)]
+pub struct Secret(Map);
+
+impl Secret {
+    pub fn new(values: Map) -> Self {
+        Self(values)
+    }
+
+    /// Only for a request to the driver.
+    pub fn expose(&self) -> Map {
+        self.0.clone()
+    }
+}
+
+impl Debug for Secret {
+    fn fmt(&self, out: &mut Formatter) -> fmt::Result {
+        write!(out, "Secret({} hidden values)", self.0.len())
+    }
 }
 
 /// Prints how many values there are, and none of them.

@@ -1,12 +1,11 @@
 //! The kinds of object that the sidecar handles, and where the API serves them.
 
 use super::Lease;
-use super::capacity::StorageCapacity;
 use super::claim::Claim;
+use super::csi::Secret;
 use super::pv::Pv;
-use super::secret::Secret;
 use super::snapshot::{Grant, Snapshot, SnapshotContent};
-use super::storage::{Attachment, AttributesClass, Class, CsiNode, Node};
+use super::storage::{Attachment, AttributesClass, Class, CsiNode, Node, StorageCapacity};
 
 /// A record type that stands for one kind.
 pub trait Record: Sized + Into<Object> {

@@ -4,8 +4,6 @@
 //! the field numbers of Kubernetes' own messages. Every field is optional and no enum is closed and strings are
 //! `lenient`, so that one odd object cannot fail a list. A record loses fields, so none is ever sent back in an update.
 
-mod capacity;
-pub mod causes;
 mod claim;
 pub mod config;
 pub mod csi;
@@ -19,13 +17,12 @@ pub mod names;
 mod pv;
 pub mod quantity;
 mod reason;
-mod secret;
 mod snapshot;
 mod storage;
 pub mod syntax;
 
-pub use capacity::*;
 pub use claim::*;
+pub use csi::Secret;
 pub use digest::{digest, stable_digest};
 pub use driver::{CallError, CannotProvision, Capabilities};
 pub use in_tree::*;
@@ -34,6 +31,5 @@ pub use kind::*;
 pub use meta::*;
 pub use pv::*;
 pub use reason::{HasReason, Reason};
-pub use secret::*;
 pub use snapshot::*;
 pub use storage::*;

@@ -8,8 +8,8 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep_until};
 
+use super::Signal;
 use super::schedule::{Requeue, Schedule};
-use super::signal::Signal;
 use crate::model::config::{RateLimit, RetryDelays};
 use crate::runtime::metrics::QueueMetrics;
 

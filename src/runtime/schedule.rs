@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::delay::backoff;
+use super::backoff;
 use crate::model::config::RetryDelays;
 
 /// First tries go ahead, but every so many turns is a retry's, so that a stream of new work starves nothing.

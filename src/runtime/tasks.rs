@@ -1,11 +1,18 @@
-//! Runs futures side by side on one task. Each is polled only when it has been woken itself.
+//! Tasks on one thread: how they run side by side, wake each other, and wait before they try again.
 
 use std::convert::Infallible;
+use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use futures::StreamExt;
 use futures::future::LocalBoxFuture;
 use futures::stream::FuturesUnordered;
+use tokio::sync::Notify;
+use tokio::sync::futures::Notified;
 
+use crate::model::config::RetryDelays;
+
+/// Each is polled only when it has been woken itself.
 pub async fn finish_all<'a>(tasks: impl IntoIterator<Item = LocalBoxFuture<'a, ()>>) {
     FuturesUnordered::from_iter(tasks).collect::<()>().await;
 }
@@ -14,4 +21,58 @@ pub async fn finish_all<'a>(tasks: impl IntoIterator<Item = LocalBoxFuture<'a, (
 pub async fn run_all<'a>(tasks: impl IntoIterator<Item = LocalBoxFuture<'a, ()>>) -> Infallible {
     finish_all(tasks).await;
     std::future::pending().await
+}
+
+/// Tells whoever waits that some shared state has changed.
+#[derive(Default)]
+pub struct Signal(Notify);
+
+impl Signal {
+    pub fn raise(&self) {
+        self.0.notify_waiters();
+    }
+
+    /// Counts from this call, not from the first poll.
+    pub fn raised(&self) -> Notified<'_> {
+        self.0.notified()
+    }
+
+    pub async fn until(&self, mut holds: impl FnMut() -> bool) {
+        self.until_some(|| holds().then_some(())).await;
+    }
+
+    pub async fn until_some<T>(&self, mut look: impl FnMut() -> Option<T>) -> T {
+        loop {
+            if let Some(found) = look() {
+                return found;
+            }
+            self.raised().await;
+        }
+    }
+}
+
+/// The delay after a failure that `earlier` failures in a row came before.
+///
+/// The jitter is ours because backon's can double a delay, and so overshoot `--retry-interval-max`.
+pub fn backoff(delays: RetryDelays, earlier: u32) -> Duration {
+    let doubling = ExponentialBuilder::new().with_min_delay(delays.first).with_max_delay(delays.longest);
+    let plain = doubling.without_max_times().build().nth(earlier.min(64) as usize).unwrap_or(delays.longest);
+    let jitter = plain.min(delays.longest).mul_f64(fastrand::f64() / 10.0);
+    if plain + jitter <= delays.longest { plain + jitter } else { plain.min(delays.longest) - jitter }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn doubles_and_never_passes_the_longest() {
+        let delays = RetryDelays { first: Duration::from_secs(1), longest: Duration::from_secs(300) };
+        for (earlier, least, most) in
+            [(0, 1.0, 1.1), (3, 8.0, 8.8), (9, 270.0, 300.0), (u32::MAX, 270.0, 300.0)]
+        {
+            let seconds = backoff(delays, earlier).as_secs_f64();
+            assert!((least..=most).contains(&seconds), "{seconds} s after {earlier} failures");
+        }
+    }
 }

@@ -6,8 +6,8 @@ use http::Uri;
 use kube::Config;
 use kube::config::{Cluster, KubeConfigOptions, Kubeconfig, KubeconfigError};
 
-use crate::model::causes::with_causes;
 use crate::model::config::ApiAccess;
+use crate::runtime::with_causes;
 
 /// The result's `proxy_url` is the kubeconfig's alone, never the environment's.
 pub async fn load(access: &ApiAccess) -> Result<Config, String> {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::protobuf;
-use crate::cluster::error::{ApiError, ApiResult, ErrorKind};
+use crate::cluster::{ApiError, ApiResult, ErrorKind};
 use crate::model::{Key, Kind, Map, Object, Secret, or_default};
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -17,7 +17,7 @@ use tokio_rustls::rustls::pki_types::ServerName;
 use tower::{BoxError, ServiceExt};
 
 use super::proxy;
-use crate::model::causes::with_causes;
+use crate::runtime::with_causes;
 
 /// HTTP/1.1 has no pings, so there it falls to TCP to notice a dead peer.
 const KEEPALIVE: Duration = Duration::from_secs(3);

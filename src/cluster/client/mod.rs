@@ -34,8 +34,8 @@ use self::dial::Dialer;
 pub use self::path::{group_path, resource_path};
 use self::pool::Pool;
 use self::request::Request;
+use super::ApiResult;
 use super::backend::{Backend, Change, Edit, Event, Permission, Scope};
-use super::error::ApiResult;
 use crate::model::config::{ApiAccess, RateLimit};
 use crate::model::{Key, Kind, Lease, Object, Pv, PvPatch};
 
@@ -155,8 +155,9 @@ impl Backend for Client {
         self.submit(write::event(event)?).await
     }
 
-    async fn may(&self, right: &Permission) -> ApiResult<bool> {
-        let review: Value = decode::json(&self.send(&write::access_review(right)?).await?.whole().await?)?;
+    async fn may(&self, permission: &Permission) -> ApiResult<bool> {
+        let review: Value =
+            decode::json(&self.send(&write::access_review(permission)?).await?.whole().await?)?;
         Ok(review.pointer("/status/allowed") == Some(&Value::Bool(true)))
     }
 }

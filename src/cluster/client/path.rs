@@ -3,7 +3,7 @@
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, PercentEncode, utf8_percent_encode};
 
 use crate::cluster::backend::Scope;
-use crate::cluster::error::{ApiError, ApiResult, ErrorKind};
+use crate::cluster::{ApiError, ApiResult, ErrorKind};
 use crate::model::Kind;
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');

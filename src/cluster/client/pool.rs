@@ -17,7 +17,7 @@ use tokio::time::{Instant, timeout};
 use tower::BoxError;
 
 use super::dial::Dialer;
-use crate::model::causes::with_causes;
+use crate::runtime::with_causes;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
 /// Both the silence that prompts a ping and the time allowed for its answer.

@@ -13,7 +13,7 @@ use super::request::{DEADLINE, JSON, PROTOBUF_OR_JSON, Reply, Request};
 use super::split::Splitter;
 use super::{Client, status};
 use crate::cluster::backend::{Change, Scope};
-use crate::cluster::error::{ApiError, ApiResult, ErrorKind};
+use crate::cluster::{ApiError, ApiResult, ErrorKind};
 use crate::model::{Key, Kind, Object};
 
 /// We never hold a page, but the server does, and in JSON it is several times larger.

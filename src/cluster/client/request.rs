@@ -17,8 +17,8 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use super::decode::{Encoding, undecodable};
 use super::pool::{Connection, Outgoing};
 use super::{Client, Server, path, protobuf, status};
-use crate::cluster::error::{ApiError, ApiResult, ErrorKind};
-use crate::model::causes::with_causes;
+use crate::cluster::{ApiError, ApiResult, ErrorKind};
+use crate::runtime::with_causes;
 
 pub const DEADLINE: Duration = Duration::from_secs(15);
 pub const JSON: &str = "application/json";

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::decode::{self, Encoding, undecodable};
 use super::protobuf::MAGIC;
-use crate::cluster::error::{ApiError, ApiResult, ErrorKind};
+use crate::cluster::{ApiError, ApiResult, ErrorKind};
 
 /// Ten times what etcd stores by default.
 const LARGEST_OBJECT: usize = 16 << 20;

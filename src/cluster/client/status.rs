@@ -6,7 +6,7 @@ use prost::Message;
 use serde::Deserialize;
 
 use super::decode::{self, Encoding};
-use crate::cluster::error::{ApiError, ErrorKind};
+use crate::cluster::{ApiError, ErrorKind};
 use crate::model::or_default;
 
 #[derive(Message, Deserialize)]
@@ -50,25 +50,25 @@ pub fn of_reply(code: StatusCode, encoding: Encoding, body: Bytes, path: &str) -
     let status = decode::unwrapped(encoding, body).and_then(|bytes| decode::either(encoding, &bytes));
     let status = Status { code: code.as_u16().into(), ..status.unwrap_or_default() };
     let path = path.split('?').next().unwrap_or_default();
-    match status.fault() {
+    match status.error_kind() {
         ErrorKind::NotServed => {
             ApiError::new(ErrorKind::NotServed, format!("the API server does not serve {path}"))
         }
-        fault if status.message.is_empty() => {
-            ApiError::new(fault, format!("the API server answered {code} for {path}"))
+        kind if status.message.is_empty() => {
+            ApiError::new(kind, format!("the API server answered {code} for {path}"))
         }
-        fault => ApiError::new(fault, status.message),
+        kind => ApiError::new(kind, status.message),
     }
 }
 
 /// The object of a watch event of type ERROR.
 pub fn of_event(encoding: Encoding, object: &[u8]) -> ApiError {
     decode::either(encoding, object)
-        .map_or_else(|error| error, |status: Status| ApiError::new(status.fault(), status.message))
+        .map_or_else(|error| error, |status: Status| ApiError::new(status.error_kind(), status.message))
 }
 
 impl Status {
-    fn fault(&self) -> ErrorKind {
+    fn error_kind(&self) -> ErrorKind {
         let causes = || self.details.causes.iter();
         match self.code {
             403 => ErrorKind::Forbidden,

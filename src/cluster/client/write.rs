@@ -9,7 +9,7 @@ use super::path::{api_path, resource_path};
 use super::protobuf;
 use super::request::Request;
 use crate::cluster::backend::{Edit, Event, Permission};
-use crate::cluster::error::{ApiError, ApiResult, ErrorKind};
+use crate::cluster::{ApiError, ApiResult, ErrorKind};
 use crate::model::{Key, Kind, Lease, Pv, PvPatch, names};
 
 const STRATEGIC_PATCH: &str = "application/strategic-merge-patch+json";
@@ -121,18 +121,18 @@ pub fn event(event: &Event) -> ApiResult<Request> {
     Ok(Request { gives_way: true, ..request? })
 }
 
-pub fn access_review(right: &Permission) -> ApiResult<Request> {
-    let resource = right.kind.resource();
+pub fn access_review(permission: &Permission) -> ApiResult<Request> {
+    let resource = permission.kind.resource();
     let path = resource_path("authorization.k8s.io", "v1", "selfsubjectaccessreviews", "", None)?;
     Request::new(Method::POST, path).json(&json!({
         "apiVersion": "authorization.k8s.io/v1",
         "kind": "SelfSubjectAccessReview",
         "spec": {"resourceAttributes": {
-            "verb": right.verb,
+            "verb": permission.verb,
             "group": resource.group,
             "resource": resource.plural,
-            "namespace": right.namespace,
-            "name": right.name,
+            "namespace": permission.namespace,
+            "name": permission.name,
         }},
     }))
 }

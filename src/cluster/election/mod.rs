@@ -13,9 +13,9 @@ use tracing::{info, warn};
 
 use super::api::Api;
 use super::backend::Scope;
-use super::error::{ApiResult, ErrorKind};
 use super::permissions::Permissions;
 use super::watcher::{Update, Watcher};
+use super::{ApiResult, ErrorKind};
 use crate::model::Reason;
 use crate::model::config::Election;
 use crate::model::{Key, Kind, Lease, LeaseSpec, Reference};
@@ -68,7 +68,7 @@ enum Try {
 impl Elector<'_> {
     pub async fn acquire(&self, permissions: &Permissions) -> Lead {
         info!(lease = %self.key, identity = self.identity, "Attempting to acquire leader lease");
-        let (feed, changed) = (Watcher::new(Kind::Lease, Duration::from_secs(30)), Signal::default());
+        let (watcher, changed) = (Watcher::new(Kind::Lease, Duration::from_secs(30)), Signal::default());
         let watch = async {
             permissions
                 .changed
@@ -76,19 +76,19 @@ impl Elector<'_> {
                 .await;
             let Key { namespace, name } = self.key.clone();
             let scope = Scope { namespace: Some(namespace), name: Some(name), labels: Vec::new() };
-            feed.follow(self.api, &scope, |_: Update<Lease>| changed.raise()).await;
+            watcher.follow(self.api, &scope, |_: Update<Lease>| changed.raise()).await;
             std::future::pending().await
         };
         let lead = tokio::select! {
             biased;
-            lead = self.campaign(&feed, &changed) => lead,
+            lead = self.campaign(&watcher, &changed) => lead,
             never = watch => never,
         };
         info!(lease = %self.key, "Successfully acquired lease");
         lead
     }
 
-    async fn campaign(&self, feed: &Watcher, changed: &Signal) -> Lead {
+    async fn campaign(&self, watcher: &Watcher, changed: &Signal) -> Lead {
         let (mut seen, mut failures) = (None, 0u32);
         loop {
             let news = changed.raised();
@@ -106,7 +106,7 @@ impl Elector<'_> {
                     failures = 0;
                     self.health.set(Reason::Election, None);
                     let period = self.settings.retry_period;
-                    let poll = if feed.is_current() { period * 2 } else { period.min(SOON) };
+                    let poll = if watcher.is_current() { period * 2 } else { period.min(SOON) };
                     match outcome {
                         Try::Won(lead) => return *lead,
                         Try::LookAgainIn(left) => _ = timeout(left.min(poll), news).await,

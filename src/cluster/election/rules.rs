@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::model::config::Election;
 use crate::model::{Lease, LeaseSpec};
 
-/// Names one unbroken spell of holding the Lease.
+/// Names one leader term: an unbroken time of holding the Lease.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Epoch {
     /// The Lease's UID.

@@ -13,7 +13,7 @@ use tracing::debug;
 use self::series::{Correlator, Occurrence};
 use super::api::Api;
 use super::backend::Event;
-use super::error::{ApiResult, ErrorKind};
+use super::{ApiResult, ErrorKind};
 use crate::model::Reference;
 use crate::model::config::RetryDelays;
 use crate::runtime::metrics::METRICS;

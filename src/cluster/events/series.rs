@@ -13,7 +13,7 @@ const SECONDS_PER_FURTHER_EVENT: f64 = 300.0;
 /// From this many different messages on, they share one event.
 const DISTINCT_MESSAGES: usize = 10;
 const SECONDS_REMEMBERED: i64 = 600;
-const TOPICS_PER_GENERATION: usize = 2048;
+const HISTORIES_PER_GENERATION: usize = 2048;
 const LONGEST_MESSAGE: usize = 4096;
 
 pub struct Occurrence {
@@ -33,17 +33,17 @@ struct Series {
 }
 
 /// All that is known of one object and reason.
-struct Topic {
+struct History {
     tokens: f64,
     last: Timestamp,
     series: Vec<Series>,
 }
 
-/// Holds digests only, and forgets the topics that have been quiet for longest.
+/// Holds digests only, and forgets the histories that have been quiet for longest.
 #[derive(Default)]
 pub struct Correlator {
-    recent: BTreeMap<u64, Topic>,
-    older: BTreeMap<u64, Topic>,
+    recent: BTreeMap<u64, History>,
+    older: BTreeMap<u64, History>,
 }
 
 impl Correlator {
@@ -51,33 +51,33 @@ impl Correlator {
     pub fn correlate(&mut self, occurrence: Occurrence, component: &str) -> Option<Event> {
         let Occurrence { about, is_warning, reason, mut message, at, .. } = occurrence;
         message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
-        let topic = self.topic(digest((&about.uid, &about.name, reason, is_warning)), at);
-        let quiet = (at.as_second() - topic.last.as_second()).max(0);
-        topic.tokens = (topic.tokens + quiet as f64 / SECONDS_PER_FURTHER_EVENT).min(BURST);
-        topic.last = at;
-        if quiet > SECONDS_REMEMBERED && topic.series.len() == DISTINCT_MESSAGES {
-            topic.series.clear();
+        let history = self.history(digest((&about.uid, &about.name, reason, is_warning)), at);
+        let quiet = (at.as_second() - history.last.as_second()).max(0);
+        history.tokens = (history.tokens + quiet as f64 / SECONDS_PER_FURTHER_EVENT).min(BURST);
+        history.last = at;
+        if quiet > SECONDS_REMEMBERED && history.series.len() == DISTINCT_MESSAGES {
+            history.series.clear();
         }
 
         let digest = digest(&message);
         let index =
-            topic.series.iter().position(|series| series.message == digest).unwrap_or(topic.series.len());
+            history.series.iter().position(|series| series.message == digest).unwrap_or(history.series.len());
         let index = index.min(DISTINCT_MESSAGES - 1);
-        if index == topic.series.len() {
-            topic.series.reserve_exact(1);
-            topic.series.push(Series { message: digest, first: at, count: 0 });
+        if index == history.series.len() {
+            history.series.reserve_exact(1);
+            history.series.push(Series { message: digest, first: at, count: 0 });
         }
         if index == DISTINCT_MESSAGES - 1 {
             message.insert_str(0, "(combined from similar events): ");
         }
-        let series = topic.series.get_mut(index)?;
+        let series = history.series.get_mut(index)?;
         // A new cause is always told, and there are only so many before they are combined.
         let is_news = series.count == 0;
         series.count = series.count.saturating_add(1);
-        if topic.tokens < 1.0 && !is_news {
+        if history.tokens < 1.0 && !is_news {
             return None;
         }
-        topic.tokens = (topic.tokens - 1.0).max(0.0);
+        history.tokens = (history.tokens - 1.0).max(0.0);
 
         let stem = about.name.get(..about.name.floor_char_boundary(200))?.trim_end_matches(['.', '-']);
         let name = format!("{stem}.{:x}{:04x}", series.first.as_nanosecond(), series.message as u16);
@@ -87,11 +87,11 @@ impl Correlator {
         Some(Event { key, about, is_warning, reason, message, component, count, first, last: at })
     }
 
-    fn topic(&mut self, key: u64, now: Timestamp) -> &mut Topic {
-        if self.recent.len() >= TOPICS_PER_GENERATION && !self.recent.contains_key(&key) {
+    fn history(&mut self, key: u64, now: Timestamp) -> &mut History {
+        if self.recent.len() >= HISTORIES_PER_GENERATION && !self.recent.contains_key(&key) {
             self.older = std::mem::take(&mut self.recent);
         }
-        let fresh = Topic { tokens: BURST, last: now, series: Vec::new() };
+        let fresh = History { tokens: BURST, last: now, series: Vec::new() };
         self.recent.entry(key).or_insert_with(|| self.older.remove(&key).unwrap_or(fresh))
     }
 }

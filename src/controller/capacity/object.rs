@@ -4,10 +4,15 @@ use std::rc::Rc;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta, OwnerReference};
 
-use super::wanted::Pair;
+use super::desired::CapacityKey;
 use crate::model::csi;
 use crate::model::quantity;
 use crate::model::{Map, Quantity, StorageCapacity};
+
+const DRIVER_NAME: &str = "csi.storage.k8s.io/drivername";
+const MANAGED_BY: &str = "csi.storage.k8s.io/managed-by";
+const MANAGER: &str = "external-provisioner";
+const LONGEST_VALUE: usize = 63;
 
 /// In bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,7 +27,7 @@ impl From<csi::GetCapacityResponse> for Sizes {
     }
 }
 
-/// With its pair, this is enough to write the object back whole.
+/// With its key, this is enough to write the object back whole.
 #[derive(Clone, Debug)]
 pub struct Published {
     pub name: Box<str>,
@@ -60,7 +65,12 @@ pub struct Template {
 
 impl Template {
     /// The object to write, which has a name if it exists. `None` if it is right as it is.
-    pub fn revise(&self, pair: &Pair, existing: Option<&Published>, sizes: Sizes) -> Option<StorageCapacity> {
+    pub fn revise(
+        &self,
+        key: &CapacityKey,
+        existing: Option<&Published>,
+        sizes: Sizes,
+    ) -> Option<StorageCapacity> {
         let mut metadata = match existing {
             Some(old) => ObjectMeta {
                 name: Some(old.name.to_string()),
@@ -81,8 +91,8 @@ impl Template {
         let spelled = |bytes| Quantity { text: quantity::format(bytes) };
         Some(StorageCapacity {
             metadata,
-            storage_class_name: pair.class.to_string(),
-            node_topology: pair.segment.as_ref().map(|segment| LabelSelector {
+            storage_class_name: key.class.to_string(),
+            node_topology: key.segment.as_ref().map(|segment| LabelSelector {
                 match_labels: Some(segment.iter().cloned().collect()),
                 match_expressions: None,
             }),
@@ -102,4 +112,27 @@ impl Template {
         owners.push(owner.clone());
         true
     }
+}
+
+/// The labels that make an object ours. They must equal the Go sidecar's, or neither adopts the other's objects.
+pub fn labels(driver: &str, node: Option<&str>) -> Map {
+    let manager = node.map_or_else(|| MANAGER.into(), manager_on);
+    Map::from([(DRIVER_NAME.into(), driver.into()), (MANAGED_BY.into(), manager)])
+}
+
+/// The node's name stays whole for as long as anything of the manager's name fits before it.
+pub fn manager_on(node: &str) -> String {
+    let whole = format!("{MANAGER}-{node}");
+    if whole.len() <= LONGEST_VALUE {
+        return whole;
+    }
+    let tail = format!("-{:08x}-{node}", fnv1a(MANAGER));
+    match MANAGER.get(..LONGEST_VALUE.saturating_sub(tail.len())) {
+        Some("") | None => format!("{MANAGER}-{:08x}", fnv1a(&whole)),
+        Some(head) => format!("{head}{tail}"),
+    }
+}
+
+fn fnv1a(text: &str) -> u32 {
+    text.bytes().fold(2_166_136_261, |hash: u32, byte| (hash ^ u32::from(byte)).wrapping_mul(16_777_619))
 }

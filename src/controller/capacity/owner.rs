@@ -5,7 +5,19 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIResourceList, ObjectMeta
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::cluster::{ApiResult, Client, group_path, resource_path};
+use crate::cluster::{ApiError, ApiResult, Client, group_path, resource_path};
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum OwnerError {
+    #[error("{kind} {name} has no controlling owner, so --capacity-ownerref-level can be {level} at most")]
+    NoController { kind: String, name: String, level: u32 },
+    #[error("the API server does not serve {kind} in {api_version}")]
+    NotServed { kind: String, api_version: String },
+    #[error("cannot decode what the API server sent for {0}")]
+    Undecodable(String),
+    #[error(transparent)]
+    Api(#[from] ApiError),
+}
 
 #[derive(Deserialize)]
 struct AnyObject {
@@ -18,7 +30,7 @@ pub async fn look_up(
     namespace: &str,
     pod: &str,
     level: u32,
-) -> Result<OwnerReference, String> {
+) -> Result<OwnerReference, OwnerError> {
     let mut metadata = read(client, resource_path("", "v1", "pods", namespace, Some(pod))).await?;
     let mut owner = OwnerReference {
         api_version: "v1".into(),
@@ -33,34 +45,37 @@ pub async fn look_up(
         }
         let controller =
             metadata.owner_references.iter().flatten().find(|each| each.controller == Some(true));
-        owner = controller.cloned().ok_or_else(|| {
-            let OwnerReference { kind, name, .. } = &owner;
-            format!(
-                "{kind} {name} has no controlling owner, so --capacity-ownerref-level can be {step} at most"
-            )
+        owner = controller.cloned().ok_or(OwnerError::NoController {
+            kind: owner.kind,
+            name: owner.name,
+            level: step,
         })?;
     }
     Ok(OwnerReference { controller: Some(true), block_owner_deletion: None, ..owner })
 }
 
 /// It may be of any kind, so discovery has to say where it is.
-async fn read_owner(client: &Client, namespace: &str, owner: &OwnerReference) -> Result<ObjectMeta, String> {
+async fn read_owner(
+    client: &Client,
+    namespace: &str,
+    owner: &OwnerReference,
+) -> Result<ObjectMeta, OwnerError> {
     let OwnerReference { api_version, kind, name, .. } = owner;
     let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
     let served: APIResourceList = get(client, group_path(group, version)).await?;
     let resource = served.resources.iter().find(|each| each.kind == *kind && !each.name.contains('/'));
-    let resource =
-        resource.ok_or_else(|| format!("the API server does not serve {kind} in {api_version}"))?;
+    let resource = resource
+        .ok_or_else(|| OwnerError::NotServed { kind: kind.clone(), api_version: api_version.clone() })?;
     let namespace = if resource.namespaced { namespace } else { "" };
     read(client, resource_path(group, version, &resource.name, namespace, Some(name))).await
 }
 
-async fn read(client: &Client, path: ApiResult<String>) -> Result<ObjectMeta, String> {
+async fn read(client: &Client, path: ApiResult<String>) -> Result<ObjectMeta, OwnerError> {
     get(client, path).await.map(|object: AnyObject| object.metadata)
 }
 
-async fn get<T: DeserializeOwned>(client: &Client, path: ApiResult<String>) -> Result<T, String> {
-    let path = path.map_err(|error| error.message)?;
-    let reply = client.json(Method::GET, &path, None).await.map_err(|error| error.message)?;
-    serde_json::from_value(reply).map_err(|_| format!("cannot decode what the API server sent for {path}"))
+async fn get<T: DeserializeOwned>(client: &Client, path: ApiResult<String>) -> Result<T, OwnerError> {
+    let path = path?;
+    let reply = client.json(Method::GET, &path, None).await?;
+    serde_json::from_value(reply).map_err(|_| OwnerError::Undecodable(path))
 }

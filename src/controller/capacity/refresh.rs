@@ -1,93 +1,155 @@
-//! One attempt at one pair: its surplus objects go, and the one in use gets the driver's figures.
+//! One attempt at one key: its surplus objects go, and the one in use gets the driver's figures.
 
+use std::cell::Cell;
+
+use http::Method;
+use serde_json::{Value, json};
 use tracing::{debug, warn};
 
 use super::Publisher;
+use super::desired::CapacityKey;
 use super::object::{Published, Template};
-use super::store::Store;
-use super::wanted::Pair;
-use crate::cluster::{ApiError, ErrorKind};
+use super::triggers::wake_if_mismatched;
+use crate::cluster::{ApiError, ApiResult, Client, ErrorKind, resource_path};
+use crate::model::{CallError, Kind, StorageCapacity};
 use crate::plan::topology::describe;
 use crate::runtime::Requeue;
 
-enum Setback {
-    /// Someone else has changed the object, as the watch is about to show.
-    Overtaken,
-    Failed(String, Requeue),
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum RefreshError {
+    /// The watch is about to show how.
+    #[error("someone else has changed the object")]
+    Conflict,
+    #[error("GetCapacity failed: {0}")]
+    Driver(CallError),
+    #[error("cannot {verb} a CSIStorageCapacity: {error}")]
+    Api { verb: &'static str, error: ApiError },
 }
 
-impl Setback {
-    fn api(verb: &str, error: &ApiError) -> Self {
-        // No watch reports a new right or namespace.
-        let next = if matches!(error.kind, ErrorKind::Forbidden | ErrorKind::NotFound) {
-            Requeue::Poll
-        } else {
-            Requeue::Retry
-        };
-        Self::Failed(format!("cannot {verb} a CSIStorageCapacity: {error}"), next)
+impl RefreshError {
+    fn requeue(&self) -> Requeue {
+        match self {
+            // No watch reports a new permission or namespace.
+            Self::Api { error, .. } if matches!(error.kind, ErrorKind::Forbidden | ErrorKind::NotFound) => {
+                Requeue::Poll
+            }
+            Self::Conflict | Self::Driver(_) | Self::Api { .. } => Requeue::Retry,
+        }
     }
 }
 
-impl Publisher {
-    pub(super) async fn attempt(&self, pair: Pair, template: &Template, store: &Store<'_>) -> Requeue {
-        // Without the watch, a create whose reply is lost would be repeated and never found.
-        self.changed.until(|| self.feed.is_current()).await;
-        if self.swept.borrow_mut().remove(&pair) {
-            self.changed.raise();
+pub async fn reconcile(
+    publisher: &Publisher,
+    key: CapacityKey,
+    template: &Template,
+    store: &Store<'_>,
+) -> Requeue {
+    // Without the watch, a create whose reply is lost would be repeated and never found.
+    publisher.changed.until(|| publisher.watcher.is_current()).await;
+    if publisher.swept.borrow_mut().remove(&key) {
+        publisher.changed.raise();
+    }
+    // Neither may keep the other from being tried.
+    let pruned = prune(publisher, &key, store).await;
+    let requeue = match refresh(publisher, &key, template, store).await.and(pruned) {
+        Ok(()) => {
+            publisher.failures.borrow_mut().remove(&key);
+            Requeue::Done
         }
-        // Neither may keep the other from being tried.
-        let pruned = self.prune(&pair, store).await;
-        let next = match self.refresh(&pair, template, store).await.and(pruned) {
-            Ok(()) => {
-                self.failures.borrow_mut().remove(&pair);
-                Requeue::Done
+        Err(error @ RefreshError::Conflict) => error.requeue(),
+        Err(error) => {
+            if publisher.failures.borrow_mut().insert(key.clone(), error.clone()).as_ref() != Some(&error) {
+                let (class, segment) = (&*key.class, key.segment.as_deref().map(describe));
+                warn!(class, segment, cause = %error, "Cannot publish capacity; trying again until it works");
             }
-            Err(Setback::Overtaken) => Requeue::Retry,
-            Err(Setback::Failed(cause, next)) => {
-                if self.failures.borrow_mut().insert(pair.clone(), cause.clone()).as_ref() != Some(&cause) {
-                    let (class, segment) = (&*pair.class, pair.segment.as_deref().map(describe));
-                    warn!(class, segment, cause, "Cannot publish capacity; trying again until it works");
-                }
-                next
-            }
-        };
-        self.report();
-        next
-    }
-
-    async fn prune(&self, pair: &Pair, store: &Store<'_>) -> Result<(), Setback> {
-        while let Some(object) = self.surplus(pair) {
-            store.delete(&object).await.map_err(|error| Setback::api("delete", &error))?;
-            debug!(name = &*object.name, "Deleted a capacity object");
-            self.inventory.borrow_mut().remove(pair, &object.uid);
+            error.requeue()
         }
-        Ok(())
+    };
+    publisher.report();
+    requeue
+}
+
+async fn prune(publisher: &Publisher, key: &CapacityKey, store: &Store<'_>) -> Result<(), RefreshError> {
+    while let Some(object) = surplus(publisher, key) {
+        store.delete(&object).await.map_err(|error| RefreshError::Api { verb: "delete", error })?;
+        debug!(name = &*object.name, "Deleted a capacity object");
+        publisher.existing.borrow_mut().remove(key, &object.uid);
+    }
+    Ok(())
+}
+
+fn surplus(publisher: &Publisher, key: &CapacityKey) -> Option<Published> {
+    let kept = publisher.desired()?.has(key).into();
+    publisher.existing.borrow().of(key).nth(kept).cloned()
+}
+
+async fn refresh(
+    publisher: &Publisher,
+    key: &CapacityKey,
+    template: &Template,
+    store: &Store<'_>,
+) -> Result<(), RefreshError> {
+    let Some(request) = publisher.desired().and_then(|desired| desired.request(key)) else { return Ok(()) };
+    let driver = &publisher.cx.clients.driver;
+    let connection = driver.changed.until_some(|| driver.connection().ok()).await;
+    let reply = connection.capacity(request).await.map_err(RefreshError::Driver)?;
+
+    let revised = template.revise(key, publisher.existing.borrow().of(key).next(), reply.into());
+    let Some(object) = revised else { return Ok(()) };
+    let stored = store.put(&object).await.map_err(|error| match (&object.metadata.name, error.kind) {
+        (Some(_), ErrorKind::Conflict | ErrorKind::NotFound) => RefreshError::Conflict,
+        (Some(_), _) => RefreshError::Api { verb: "update", error },
+        (None, _) => RefreshError::Api { verb: "create", error },
+    })?;
+    debug!(name = stored.metadata.name, bytes = reply.available_capacity, "Published capacity");
+    publisher.existing.borrow_mut().put_written(stored);
+    // The key may have stopped being desired meanwhile.
+    wake_if_mismatched(publisher, key.clone());
+    Ok(())
+}
+
+/// Writes capacity objects, at whichever version of the API the server has.
+pub struct Store<'a> {
+    client: &'a Client,
+    namespace: &'a str,
+    /// The version that was last served. It is tried first, since every try counts against the rate limit.
+    served: Cell<Option<&'static str>>,
+}
+
+impl<'a> Store<'a> {
+    pub fn new(client: &'a Client, namespace: &'a str) -> Self {
+        Self { client, namespace, served: Cell::new(None) }
     }
 
-    fn surplus(&self, pair: &Pair) -> Option<Published> {
-        let kept = self.wanted()?.has(pair).into();
-        self.inventory.borrow().of(pair).nth(kept).cloned()
+    /// Creates the object if it has no name, else updates it. Returns it as stored.
+    async fn put(&self, object: &StorageCapacity) -> ApiResult<StorageCapacity> {
+        let name = object.metadata.name.as_deref();
+        let method = if name.is_some() { Method::PUT } else { Method::POST };
+        // The server takes the kind and the version from the path.
+        let stored = self.send(method, name, &json!(object)).await?;
+        serde_json::from_value(stored)
+            .map_err(|_| ApiError::new(ErrorKind::Invalid, "cannot decode what the API server sent"))
     }
 
-    async fn refresh(&self, pair: &Pair, template: &Template, store: &Store<'_>) -> Result<(), Setback> {
-        let Some(question) = self.wanted().and_then(|wanted| wanted.question(pair)) else { return Ok(()) };
-        let driver = &self.cx.clients.driver;
-        let session = driver.changed.until_some(|| driver.connection().ok()).await;
-        let reply = session.capacity(question).await;
-        let reply =
-            reply.map_err(|error| Setback::Failed(format!("GetCapacity failed: {error}"), Requeue::Retry))?;
+    /// An object that is gone already, or replaced by another of its name, counts as deleted.
+    async fn delete(&self, object: &Published) -> ApiResult<()> {
+        let options = json!({"preconditions": {"uid": object.uid}});
+        match self.send(Method::DELETE, Some(&object.name), &options).await {
+            Err(error) if !matches!(error.kind, ErrorKind::NotFound | ErrorKind::Conflict) => Err(error),
+            _ => Ok(()),
+        }
+    }
 
-        let revised = template.revise(pair, self.inventory.borrow().of(pair).next(), reply.into());
-        let Some(object) = revised else { return Ok(()) };
-        let stored = store.put(&object).await.map_err(|error| match (&object.metadata.name, error.kind) {
-            (Some(_), ErrorKind::Conflict | ErrorKind::NotFound) => Setback::Overtaken,
-            (Some(_), _) => Setback::api("update", &error),
-            (None, _) => Setback::api("create", &error),
-        })?;
-        debug!(name = stored.metadata.name, bytes = reply.available_capacity, "Published capacity");
-        self.inventory.borrow_mut().put_written(stored);
-        // The pair may have stopped being wanted meanwhile.
-        self.wake_if_amiss(pair.clone());
-        Ok(())
+    async fn send(&self, method: Method, name: Option<&str>, body: &Value) -> ApiResult<Value> {
+        let (resource, served) = (Kind::StorageCapacity.resource(), self.served.get());
+        let others = resource.versions.iter().copied().filter(|version| Some(*version) != served);
+        for version in served.into_iter().chain(others) {
+            let path = resource_path(resource.group, version, resource.plural, self.namespace, name)?;
+            match self.client.json(method.clone(), &path, Some(body)).await {
+                Err(error) if error.kind == ErrorKind::NotServed => {}
+                outcome => return outcome.inspect(|_| self.served.set(Some(version))),
+            }
+        }
+        Err(ApiError::new(ErrorKind::NotServed, format!("the API server does not serve {}", resource.plural)))
     }
 }

@@ -2,10 +2,9 @@ use std::rc::Rc;
 
 use serde_json::{Value, json};
 
-use super::inventory::Inventory;
-use super::labels::manager_on;
-use super::object::{Published, Sizes, Template};
-use super::wanted::{Pair, Wanted};
+use super::desired::{CapacityKey, Desired};
+use super::existing::Existing;
+use super::object::{Published, Sizes, Template, manager_on};
 use crate::model::csi;
 use crate::model::{Class, Map, StorageCapacity};
 use crate::plan::topology::Segment;
@@ -14,8 +13,8 @@ fn zone(name: &str) -> Segment {
     [("zone".into(), name.into())].into()
 }
 
-fn pair(class: &str, segment: Segment) -> Pair {
-    Pair { class: class.into(), segment: Some(Rc::new(segment)) }
+fn key(class: &str, segment: Segment) -> CapacityKey {
+    CapacityKey { class: class.into(), segment: Some(Rc::new(segment)) }
 }
 
 fn class(name: &str, provisioner: &str, binding: Option<&str>) -> Rc<Class> {
@@ -46,11 +45,11 @@ fn owner(uid: &str, controller: bool) -> Value {
 fn revised(owner: Value, change: Value, sizes: Sizes) -> Option<Value> {
     let template = Template { labels: Map::new(), owner: serde_json::from_value(owner).unwrap() };
     let existing = Published::from(object("x", 7, change));
-    template.revise(&pair("fast", zone("a")), Some(&existing), sizes).map(|object| json!(object))
+    template.revise(&key("fast", zone("a")), Some(&existing), sizes).map(|object| json!(object))
 }
 
-fn versions(inventory: &Inventory) -> Vec<String> {
-    inventory.of(&pair("fast", zone("a"))).map(|each| format!("{}@{}", each.uid, each.version)).collect()
+fn versions(existing: &Existing) -> Vec<String> {
+    existing.of(&key("fast", zone("a"))).map(|each| format!("{}@{}", each.uid, each.version)).collect()
 }
 
 #[test]
@@ -65,25 +64,25 @@ fn a_long_node_name_is_shortened_as_by_the_go_sidecar() {
 }
 
 #[test]
-fn the_drivers_late_classes_are_paired_with_every_segment() {
+fn each_late_class_of_the_driver_has_a_key_for_every_segment() {
     let classes = [
         class("immediate", "ours", Some("Immediate")),
         class("late", "ours", Some("WaitForFirstConsumer")),
         class("theirs", "theirs", None),
         class("unset", "ours", None),
     ];
-    let wanted = |immediate| Wanted::new(classes.iter(), [zone("a"), zone("b")].into(), "ours", immediate);
+    let desired = |immediate| Desired::new(classes.iter(), [zone("a"), zone("b")].into(), "ours", immediate);
     let expected = [("late", "a"), ("late", "b"), ("unset", "a"), ("unset", "b")];
-    assert_eq!(Vec::from_iter(wanted(false).pairs()), expected.map(|(class, name)| pair(class, zone(name))));
-    assert_eq!(wanted(true).count(), 6);
-    assert_eq!(wanted(true).pairs_in(&zone("b")).count(), 3);
-    assert_eq!(wanted(true).pairs_in(&zone("c")).count(), 0);
-    assert_eq!(Vec::from_iter(wanted(true).classes_since(Some(&wanted(false)))), [&"immediate".into()]);
+    assert_eq!(Vec::from_iter(desired(false).keys()), expected.map(|(class, name)| key(class, zone(name))));
+    assert_eq!(desired(true).count(), 6);
+    assert_eq!(desired(true).keys_in(&zone("b")).count(), 3);
+    assert_eq!(desired(true).keys_in(&zone("c")).count(), 0);
+    assert_eq!(Vec::from_iter(desired(true).classes_since(Some(&desired(false)))), [&"immediate".into()]);
 }
 
 #[test]
 fn only_a_plain_selector_is_a_segment() {
-    let segment = |selector| Pair::of(&object("x", 1, json!({"nodeTopology": selector}))).segment;
+    let segment = |selector| CapacityKey::of(&object("x", 1, json!({"nodeTopology": selector}))).segment;
     assert_eq!(segment(json!({})), Some(Rc::new(zone("a"))));
     assert_eq!(segment(json!({"matchLabels": null})), Some(Rc::default()));
     assert_eq!(segment(json!({"matchLabels": {"zone": null}})), Some(Rc::default()));
@@ -115,35 +114,35 @@ fn a_new_controller_replaces_the_old_and_all_else_stays() {
 
 #[test]
 fn a_lagging_watch_does_not_undo_a_write_but_a_list_does() {
-    let mut inventory = Inventory::default();
-    inventory.put_written(object("x", 10, json!({})));
-    inventory.put(object("x", 9, json!({})));
-    inventory.put(object("y", 11, json!({})));
-    assert_eq!(versions(&inventory), ["x@10", "y@11"]);
-    inventory.begin_list();
-    inventory.put(object("x", 3, json!({})));
-    inventory.put_written(object("z", 12, json!({})));
-    assert_eq!(inventory.end_list(), [pair("fast", zone("a"))]);
-    assert_eq!(versions(&inventory), ["x@3", "z@12"]);
+    let mut existing = Existing::default();
+    existing.put_written(object("x", 10, json!({})));
+    existing.put(object("x", 9, json!({})));
+    existing.put(object("y", 11, json!({})));
+    assert_eq!(versions(&existing), ["x@10", "y@11"]);
+    existing.begin_list();
+    existing.put(object("x", 3, json!({})));
+    existing.put_written(object("z", 12, json!({})));
+    assert_eq!(existing.end_list(), [key("fast", zone("a"))]);
+    assert_eq!(versions(&existing), ["x@3", "z@12"]);
 }
 
 #[test]
 fn a_late_reply_does_not_revive_a_deleted_object_but_the_watch_does() {
-    let mut inventory = Inventory::default();
-    let pair = inventory.put(object("x", 1, json!({})));
-    inventory.remove(&pair, "x");
-    inventory.put_written(object("x", 1, json!({})));
-    assert_eq!(inventory.counts().count(), 0);
-    inventory.put(object("x", 3, json!({})));
-    assert_eq!(versions(&inventory), ["x@3"]);
+    let mut existing = Existing::default();
+    let key = existing.put(object("x", 1, json!({})));
+    existing.remove(&key, "x");
+    existing.put_written(object("x", 1, json!({})));
+    assert_eq!(existing.counts().count(), 0);
+    existing.put(object("x", 3, json!({})));
+    assert_eq!(versions(&existing), ["x@3"]);
 }
 
 #[test]
 fn objects_share_their_common_metadata() {
-    let mut inventory = Inventory::default();
+    let mut existing = Existing::default();
     let labelled = || json!({"metadata": {"labels": {"a": "b"}}});
-    inventory.put(object("x", 1, labelled()));
-    let pair = inventory.put(object("y", 2, labelled()));
-    let objects = Vec::from_iter(inventory.of(&pair));
+    existing.put(object("x", 1, labelled()));
+    let key = existing.put(object("y", 2, labelled()));
+    let objects = Vec::from_iter(existing.of(&key));
     assert!(Rc::ptr_eq(&objects[0].common, &objects[1].common));
 }

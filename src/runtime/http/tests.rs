@@ -67,7 +67,7 @@ async fn serving(http: Http, test: impl AsyncFnOnce(&Client)) {
 }
 
 #[tokio::test]
-async fn readiness_names_each_concern_while_liveness_stays_ok() {
+async fn readiness_names_each_condition_while_liveness_stays_ok() {
     serving(loopback(), async |client| {
         let answer = async |path| client.get(path).map(|reply| (reply.status, reply.text().to_owned())).await;
         assert_eq!(answer("/readyz").await, (200, "ok".into()));

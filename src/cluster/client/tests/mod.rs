@@ -44,7 +44,7 @@ fn connect(kubeconfig: &Path) -> Result<Client, String> {
     block_on(Client::connect(&ApiAccess { kubeconfigs: vec![kubeconfig.into()], ..ApiAccess::default() }))
 }
 
-/// With the rights of the stock roles.
+/// With the permissions of the stock roles.
 fn client(world: &World) -> Client {
     connect(&world.kubeconfig).unwrap()
 }
@@ -85,7 +85,7 @@ fn changes(
     })
 }
 
-fn fault<T: std::fmt::Debug>(call: impl Future<Output = ApiResult<T>>) -> ErrorKind {
+fn error_kind<T: std::fmt::Debug>(call: impl Future<Output = ApiResult<T>>) -> ErrorKind {
     block_on(call).unwrap_err().kind
 }
 

@@ -43,7 +43,7 @@ fn a_name_is_only_ever_text() {
         world.revoke(kind::NODE, "get");
     }
     let scope = Scope { labels: vec![("a".into(), "b,c".into())], ..Scope::default() };
-    assert_eq!(fault(list(&client, Kind::Node, &scope)), ErrorKind::Invalid);
+    assert_eq!(error_kind(list(&client, Kind::Node, &scope)), ErrorKind::Invalid);
 }
 
 #[test]
@@ -54,8 +54,8 @@ fn a_missing_object_is_told_from_a_missing_api() {
         assert_eq!(block_on(client.get(kind, &key)), Ok(None), "{kind:?}");
     }
     for kind in [Kind::SnapshotContent, Kind::Grant] {
-        assert_eq!(fault(client.get(kind, &key)), ErrorKind::NotServed, "{kind:?}");
-        assert_eq!(fault(list(&client, kind, &Scope::default())), ErrorKind::NotServed, "{kind:?}");
+        assert_eq!(error_kind(client.get(kind, &key)), ErrorKind::NotServed, "{kind:?}");
+        assert_eq!(error_kind(list(&client, kind, &Scope::default())), ErrorKind::NotServed, "{kind:?}");
     }
     world
         .cluster
@@ -157,6 +157,6 @@ fn a_watch_from_too_old_a_version_has_expired() {
     for kind in [Kind::Claim, Kind::Class] {
         let watch = async { client.watch(kind, &Scope::default(), &mut "1".into(), &mut drop).await };
         let in_time = async { tokio::time::timeout(testkit::PATIENCE, watch).await.unwrap() };
-        assert_eq!(fault(in_time), ErrorKind::Expired);
+        assert_eq!(error_kind(in_time), ErrorKind::Expired);
     }
 }

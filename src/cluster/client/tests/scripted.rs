@@ -139,8 +139,8 @@ async fn a_strangers_reply_is_neither_a_missing_object_nor_an_empty_list_nor_quo
     let (client, _) = serve(replies.map(|(code, body)| reply(code, "", body)).into()).await;
     assert_eq!(client.get(Kind::Pv, &Key::global("pv")).await.unwrap_err().kind, ErrorKind::NotServed);
     assert_eq!(list(&client, Kind::Pv, &Scope::default()).await.unwrap_err().kind, ErrorKind::Unavailable);
-    for fault in [ErrorKind::Invalid, ErrorKind::Unavailable] {
+    for kind in [ErrorKind::Invalid, ErrorKind::Unavailable] {
         let error = client.get(Kind::Secret, &Key::new("a", "b")).await.unwrap_err();
-        assert!(error.kind == fault && !error.message.contains("hunter2"), "{error:?}");
+        assert!(error.kind == kind && !error.message.contains("hunter2"), "{error:?}");
     }
 }

@@ -1,4 +1,4 @@
-//! Writes to a real API server, with the stock rights.
+//! Writes to a real API server, with the stock permissions.
 
 use k8s_openapi::jiff::Timestamp;
 
@@ -31,9 +31,9 @@ fn an_edit_changes_one_thing_and_keeps_unknown_fields() {
     assert_eq!((&stored()["spec"], &stored()["metadata"]["labels"]), (&unknown, &json!({"a": "b"})));
 
     let edit = Edit::RemoveAnnotation("l");
-    assert_eq!(fault(client.edit(Kind::Snapshot, &key, version_of(&first), edit)), ErrorKind::Conflict);
+    assert_eq!(error_kind(client.edit(Kind::Snapshot, &key, version_of(&first), edit)), ErrorKind::Conflict);
     assert_eq!(
-        fault(client.edit(Kind::Snapshot, &Key::new(&world.name, "absent"), "1", edit)),
+        error_kind(client.edit(Kind::Snapshot, &Key::new(&world.name, "absent"), "1", edit)),
         ErrorKind::NotFound
     );
 }
@@ -45,19 +45,25 @@ fn writes_to_a_pv_never_reach_another_of_its_name() {
     let spec = json!({"capacity": {"storage": "1"}, "accessModes": ["ReadWriteOnce"], "csi": {"driver": "d", "volumeHandle": "h"}});
     let volume: Pv = serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec})).unwrap();
     block_on(client.create_pv(&volume)).unwrap();
-    assert_eq!(fault(client.create_pv(&volume)), ErrorKind::AlreadyExists);
+    assert_eq!(error_kind(client.create_pv(&volume)), ErrorKind::AlreadyExists);
     let stored = || get::<Pv>(&client, &Key::global(name)).unwrap().metadata;
     let first = stored();
     let (uid, version) = (first.uid.as_str(), Some(first.resource_version.as_str()));
 
-    assert_eq!(fault(client.patch_pv(name, "other", None, &PvPatch::finalizer(true))), ErrorKind::Conflict);
-    assert_eq!(fault(client.delete_pv(name, "other")), ErrorKind::Conflict);
+    assert_eq!(
+        error_kind(client.patch_pv(name, "other", None, &PvPatch::finalizer(true))),
+        ErrorKind::Conflict
+    );
+    assert_eq!(error_kind(client.delete_pv(name, "other")), ErrorKind::Conflict);
     block_on(client.patch_pv(name, uid, version, &PvPatch::finalizer(true))).unwrap();
     assert!(
         stored().has_finalizer(names::VOLUME_FINALIZER)
             && stored().has_finalizer("kubernetes.io/pv-protection")
     );
-    assert_eq!(fault(client.patch_pv(name, uid, version, &PvPatch::finalizer(false))), ErrorKind::Conflict);
+    assert_eq!(
+        error_kind(client.patch_pv(name, uid, version, &PvPatch::finalizer(false))),
+        ErrorKind::Conflict
+    );
     block_on(client.patch_pv(name, uid, None, &PvPatch::finalizer(false))).unwrap();
     assert_eq!(stored().finalizers, first.finalizers);
 
@@ -65,8 +71,8 @@ fn writes_to_a_pv_never_reach_another_of_its_name() {
     block_on(client.patch_pv(name, uid, None, &PvPatch::finalizer(false))).unwrap();
     assert!(stored().finalizers.is_empty());
     block_on(client.delete_pv(name, uid)).unwrap();
-    assert_eq!(fault(client.delete_pv(name, uid)), ErrorKind::NotFound);
-    assert_eq!(fault(client.patch_pv(name, uid, None, &PvPatch::finalizer(false))), ErrorKind::NotFound);
+    assert_eq!(error_kind(client.delete_pv(name, uid)), ErrorKind::NotFound);
+    assert_eq!(error_kind(client.patch_pv(name, uid, None, &PvPatch::finalizer(false))), ErrorKind::NotFound);
 }
 
 #[test]
@@ -104,7 +110,7 @@ fn a_patch_changes_what_it_names_in_one_write_and_only_in_the_version_seen() {
     let stale = stored();
     world.api().patch(kind::PV, "", name, json!({"metadata": {"labels": {"by": "hand"}}}));
     let edited = stored();
-    assert_eq!(fault(send(&stale, &promote)), ErrorKind::Conflict);
+    assert_eq!(error_kind(send(&stale, &promote)), ErrorKind::Conflict);
     assert_eq!(stored(), edited);
 
     for (patch, policy, kept, because) in
@@ -135,13 +141,13 @@ fn an_update_does_not_bring_back_a_deleted_lease() {
     let new: Lease =
         serde_json::from_value(json!({"metadata": {"namespace": world.name, "name": "page"}})).unwrap();
     let mut first = block_on(client.put_lease(&new)).unwrap();
-    assert_eq!(fault(client.put_lease(&new)), ErrorKind::AlreadyExists);
+    assert_eq!(error_kind(client.put_lease(&new)), ErrorKind::AlreadyExists);
     first.metadata.annotations = Some([("a".into(), "b".into())].into());
     let second = block_on(client.put_lease(&first)).unwrap();
     assert_eq!(get::<Lease>(&client, &Key::new(&world.name, "page")).as_ref(), Some(&second));
-    assert_eq!(fault(client.put_lease(&first)), ErrorKind::Conflict);
+    assert_eq!(error_kind(client.put_lease(&first)), ErrorKind::Conflict);
     world.api().delete(kind::LEASE, &world.name, "page");
-    assert_eq!(fault(client.put_lease(&second)), ErrorKind::Conflict);
+    assert_eq!(error_kind(client.put_lease(&second)), ErrorKind::Conflict);
 }
 
 #[test]
@@ -175,14 +181,14 @@ fn an_event_is_created_and_then_counted() {
         json!(["Warning", "Tested", "twice", 2, "tester", "2030-01-01T00:00:00Z", "2030-01-01T00:01:00Z"]);
     assert_eq!(json!(fields.map(|field| &stored[field])), expected);
     event.key.name = "expired".into();
-    assert_eq!(fault(client.put_event(&event)), ErrorKind::NotFound);
+    assert_eq!(error_kind(client.put_event(&event)), ErrorKind::NotFound);
 }
 
 #[test]
-fn rights_are_those_of_the_account() {
+fn permissions_are_those_of_the_account() {
     let world = world();
     let client = client(&world);
-    let may = |right| block_on(client.may(&right)).unwrap();
+    let may = |permission| block_on(client.may(&permission)).unwrap();
     assert!(may(Permission::new("patch", Kind::Pv)));
     assert!(!may(Permission::new("update", Kind::Pv)));
     assert!(may(Permission {

@@ -1,4 +1,4 @@
-//! The pairs that should have an object, derived from the cluster as it is now. Pure.
+//! The keys that should have an object, derived from the cluster as it is now. Pure.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
@@ -7,14 +7,15 @@ use crate::model::csi;
 use crate::model::{Class, StorageCapacity};
 use crate::plan::topology::{Segment, term_of};
 
+/// A class and a segment, which together have one object.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Pair {
+pub struct CapacityKey {
     pub class: Rc<str>,
-    /// `None` for an object whose selector is not a plain segment. No such pair is wanted.
+    /// `None` for an object whose selector is not a plain segment. No such key is desired.
     pub segment: Option<Rc<Segment>>,
 }
 
-impl Pair {
+impl CapacityKey {
     /// The API server drops an empty `matchLabels`, so its absence is the empty segment.
     pub fn of(object: &StorageCapacity) -> Self {
         let plain = object
@@ -26,12 +27,12 @@ impl Pair {
     }
 }
 
-pub struct Wanted {
+pub struct Desired {
     classes: BTreeMap<Rc<str>, Rc<Class>>,
     segments: BTreeSet<Rc<Segment>>,
 }
 
-impl Wanted {
+impl Desired {
     pub fn new<'a>(
         classes: impl Iterator<Item = &'a Rc<Class>>,
         segments: BTreeSet<Segment>,
@@ -50,17 +51,17 @@ impl Wanted {
         self.classes.len() * self.segments.len()
     }
 
-    pub fn has(&self, pair: &Pair) -> bool {
-        self.classes.contains_key(&pair.class)
-            && pair.segment.as_ref().is_some_and(|segment| self.segments.contains(segment))
+    pub fn has(&self, key: &CapacityKey) -> bool {
+        self.classes.contains_key(&key.class)
+            && key.segment.as_ref().is_some_and(|segment| self.segments.contains(segment))
     }
 
-    /// What to ask the driver. `None` if the pair is not wanted.
-    pub fn question(&self, pair: &Pair) -> Option<csi::GetCapacityRequest> {
-        let segment = self.segments.get(pair.segment.as_ref()?)?;
+    /// What to ask the driver. `None` if the key is not desired.
+    pub fn request(&self, key: &CapacityKey) -> Option<csi::GetCapacityRequest> {
+        let segment = self.segments.get(key.segment.as_ref()?)?;
         Some(csi::GetCapacityRequest {
             volume_capabilities: Vec::new(),
-            parameters: self.classes.get(&pair.class)?.parameters.clone(),
+            parameters: self.classes.get(&key.class)?.parameters.clone(),
             accessible_topology: Some(csi::Topology { segments: segment.iter().cloned().collect() }),
         })
     }
@@ -75,17 +76,20 @@ impl Wanted {
             .filter(move |name| before.and_then(|old| old.classes.get(*name)) != self.classes.get(*name))
     }
 
-    pub fn pairs(&self) -> impl Iterator<Item = Pair> {
-        self.classes().flat_map(|class| self.pairs_of(class))
+    pub fn keys(&self) -> impl Iterator<Item = CapacityKey> {
+        self.classes().flat_map(|class| self.keys_of(class))
     }
 
-    pub fn pairs_of(&self, class: &Rc<str>) -> impl Iterator<Item = Pair> {
-        self.segments.iter().map(|segment| Pair { class: class.clone(), segment: Some(segment.clone()) })
+    pub fn keys_of(&self, class: &Rc<str>) -> impl Iterator<Item = CapacityKey> {
+        self.segments
+            .iter()
+            .map(|segment| CapacityKey { class: class.clone(), segment: Some(segment.clone()) })
     }
 
-    pub fn pairs_in(&self, segment: &Segment) -> impl Iterator<Item = Pair> {
+    pub fn keys_in(&self, segment: &Segment) -> impl Iterator<Item = CapacityKey> {
         let known = self.segments.get(segment);
-        self.classes()
-            .filter_map(move |class| Some(Pair { class: class.clone(), segment: Some(known?.clone()) }))
+        self.classes().filter_map(move |class| {
+            Some(CapacityKey { class: class.clone(), segment: Some(known?.clone()) })
+        })
     }
 }

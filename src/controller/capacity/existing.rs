@@ -1,4 +1,4 @@
-//! The objects that bear our labels, by pair. Pure.
+//! The objects that bear our labels, by key. Pure.
 //!
 //! They come from the watch and from the replies to our own writes, in either order.
 
@@ -7,8 +7,8 @@ use std::rc::Rc;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
+use super::desired::CapacityKey;
 use super::object::Published;
-use super::wanted::Pair;
 use crate::model::StorageCapacity;
 use crate::model::digest;
 
@@ -18,9 +18,9 @@ const TOMBSTONES: usize = 256;
 const SHARED_METADATA: usize = 8;
 
 #[derive(Default)]
-pub struct Inventory {
+pub struct Existing {
     /// In the order of first sight.
-    objects: BTreeMap<Pair, Vec<Entry>>,
+    objects: BTreeMap<CapacityKey, Vec<Entry>>,
     list: u32,
     /// Digests of the UIDs of the objects last deleted, which a late reply must not bring back.
     tombstones: VecDeque<u64>,
@@ -32,28 +32,28 @@ struct Entry {
     list: u32,
 }
 
-impl Inventory {
+impl Existing {
     pub fn begin_list(&mut self) {
         self.list = self.list.wrapping_add(1);
     }
 
-    /// Forgets what was not put since `begin_list`, and returns the pairs concerned.
-    pub fn end_list(&mut self) -> Vec<Pair> {
-        let mut bereft = Vec::new();
-        self.objects.retain(|pair, entries| {
+    /// Forgets what was not put since `begin_list`, and returns the keys concerned.
+    pub fn end_list(&mut self) -> Vec<CapacityKey> {
+        let mut changed = Vec::new();
+        self.objects.retain(|key, entries| {
             if entries.extract_if(.., |entry| entry.list != self.list).count() > 0 {
-                bereft.push(pair.clone());
+                changed.push(key.clone());
             }
             !entries.is_empty()
         });
-        bereft
+        changed
     }
 
     /// From a list or a watch. An object leaves those also by losing a label, and so may come back.
-    pub fn put(&mut self, object: StorageCapacity) -> Pair {
-        let (pair, mut object) = (Pair::of(&object), Published::from(object));
+    pub fn put(&mut self, object: StorageCapacity) -> CapacityKey {
+        let (key, mut object) = (CapacityKey::of(&object), Published::from(object));
         object.common = self.share(object.common);
-        let entries = self.objects.entry(pair.clone()).or_insert_with(|| Vec::with_capacity(1));
+        let entries = self.objects.entry(key.clone()).or_insert_with(|| Vec::with_capacity(1));
         let entry = Entry { object, list: self.list };
         match entries.iter_mut().find(|known| known.object.uid == entry.object.uid) {
             // A new list always wins, since versions go back when etcd is restored.
@@ -61,7 +61,7 @@ impl Inventory {
             Some(known) => *known = entry,
             None => entries.push(entry),
         }
-        pair
+        key
     }
 
     /// From the reply to a write, so that the next attempt need not wait for the watch.
@@ -71,24 +71,24 @@ impl Inventory {
         }
     }
 
-    pub fn remove(&mut self, pair: &Pair, uid: &str) {
+    pub fn remove(&mut self, key: &CapacityKey, uid: &str) {
         self.tombstones.truncate(TOMBSTONES - 1);
         self.tombstones.push_front(digest(uid));
-        let Some(entries) = self.objects.get_mut(pair) else { return };
+        let Some(entries) = self.objects.get_mut(key) else { return };
         entries.retain(|entry| &*entry.object.uid != uid);
         if entries.is_empty() {
-            self.objects.remove(pair);
+            self.objects.remove(key);
         }
     }
 
-    /// The first is the one in use, if the pair is wanted.
-    pub fn of(&self, pair: &Pair) -> impl Iterator<Item = &Published> {
-        self.objects.get(pair).into_iter().flatten().map(|entry| &entry.object)
+    /// The first is the one in use, if the key is desired.
+    pub fn of(&self, key: &CapacityKey) -> impl Iterator<Item = &Published> {
+        self.objects.get(key).into_iter().flatten().map(|entry| &entry.object)
     }
 
-    /// Each pair that has objects, and how many.
-    pub fn counts(&self) -> impl Iterator<Item = (&Pair, usize)> {
-        self.objects.iter().map(|(pair, entries)| (pair, entries.len()))
+    /// Each key that has objects, and how many.
+    pub fn counts(&self) -> impl Iterator<Item = (&CapacityKey, usize)> {
+        self.objects.iter().map(|(key, entries)| (key, entries.len()))
     }
 
     fn share(&mut self, metadata: Rc<ObjectMeta>) -> Rc<ObjectMeta> {
