@@ -1,4 +1,4 @@
-//! Typed requests over a `Backend`, with a note of each refusal so that the rights are reviewed again.
+//! Typed requests over a `Backend`, with a note of each refusal so that the permissions are reviewed again.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -134,7 +134,7 @@ impl Api {
         self.note(Kind::Event, self.backend.put_event(event).await)
     }
 
-    pub async fn may(&self, right: &Permission) -> ApiResult<bool> {
-        self.backend.may(right).await
+    pub async fn may(&self, permission: &Permission) -> ApiResult<bool> {
+        self.backend.may(permission).await
     }
 }

@@ -52,7 +52,7 @@ pub trait Backend {
     async fn put_event(&self, event: &Event) -> ApiResult<()>;
 
     /// Asks by SelfSubjectAccessReview.
-    async fn may(&self, right: &Permission) -> ApiResult<bool>;
+    async fn may(&self, permission: &Permission) -> ApiResult<bool>;
 }
 
 /// The default is the whole cluster.

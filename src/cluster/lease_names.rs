@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::stable_digest;
+use crate::model::config::Config;
+use crate::model::{Capabilities, stable_digest};
 
 /// Marks the Leases that only we use. Its value is `journal`, `unconfirmed` or `status`.
 pub const ROLE_LABEL: &str = "csi-provisioner/role";
@@ -15,6 +16,10 @@ pub struct LeaseScope {
 }
 
 impl LeaseScope {
+    pub fn new(config: &Config, capabilities: &Capabilities) -> Self {
+        Self { driver: capabilities.name.clone(), node: config.node_name().map(Into::into) }
+    }
+
     /// Without a node this is the Go sidecar's name, except that capitals, which no Lease can have, are lowered.
     pub fn election(&self) -> String {
         match self.node {

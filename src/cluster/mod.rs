@@ -6,8 +6,8 @@ mod client;
 pub mod election;
 pub mod events;
 pub mod lease_names;
-pub mod needs;
 pub mod permissions;
+pub mod required;
 pub mod status;
 pub mod watcher;
 

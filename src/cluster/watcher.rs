@@ -87,7 +87,7 @@ impl Watcher {
         self.is_current() || self.listed.get() && self.failures.get() == 0
     }
 
-    /// Why the feed keeps failing, if it does.
+    /// Why the watcher keeps failing, if it does.
     pub fn last_error(&self) -> Option<String> {
         self.trouble
             .borrow()
@@ -95,7 +95,7 @@ impl Watcher {
             .map(|error| format!("cannot watch {}: {error}", self.kind.resource().plural))
     }
 
-    /// For how long the server has said nothing. `None` if the feed is not being followed.
+    /// For how long the server has said nothing. `None` if the watcher is not being followed.
     pub fn silence(&self) -> Option<Duration> {
         self.heard.get().map(|heard| heard.elapsed())
     }
@@ -140,7 +140,7 @@ impl Watcher {
         apply: &mut dyn FnMut(Update<R>),
         record: &mut dyn FnMut(Progress<R>),
     ) {
-        let (mut version, mut last_fault) = (None, None);
+        let (mut version, mut last_kind) = (None, None);
         loop {
             let result = match &mut version {
                 None => self.list(api, scope, apply).await.map(|listed| version = Some(listed)),
@@ -152,8 +152,8 @@ impl Watcher {
                 version = None;
             }
             // After an outage this means that the server is back, so the list need not wait.
-            let is_back = last_fault.replace(error.kind) != Some(ErrorKind::Expired)
-                && error.kind == ErrorKind::Expired;
+            let is_back =
+                last_kind.replace(error.kind) != Some(ErrorKind::Expired) && error.kind == ErrorKind::Expired;
             let earlier = self.failures.replace(self.failures.get().saturating_add(1));
             if earlier + 1 >= FAILURES_WORTH_TELLING || error.kind == ErrorKind::Forbidden {
                 self.set_trouble(Some(error), apply);

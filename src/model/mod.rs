@@ -7,7 +7,6 @@
 mod claim;
 pub mod config;
 pub mod csi;
-mod digest;
 mod driver;
 mod in_tree;
 mod kind;
@@ -21,9 +20,10 @@ mod snapshot;
 mod storage;
 pub mod syntax;
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+
 pub use claim::*;
 pub use csi::Secret;
-pub use digest::{digest, stable_digest};
 pub use driver::{CallError, CannotProvision, Capabilities};
 pub use in_tree::*;
 pub use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
@@ -33,3 +33,16 @@ pub use pv::*;
 pub use reason::{HasReason, Reason};
 pub use snapshot::*;
 pub use storage::*;
+
+/// Stands for a value in memory. It may differ between builds, so it is never stored.
+pub fn digest(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// The same in every release: 64 bits of SHA-256, in hex.
+pub fn stable_digest(bytes: &[u8]) -> String {
+    let hash = ring::digest::digest(&ring::digest::SHA256, bytes);
+    format!("{:016x}", hash.as_ref().first_chunk().copied().map_or(0, u64::from_be_bytes))
+}

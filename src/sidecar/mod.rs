@@ -1,9 +1,9 @@
 //! Puts the parts together. Nothing is spawned: dropping a future stops all the work below it.
 //!
-//! `process` gives the sidecar the real world, `Sidecar` follows the driver, `lead` the election, and `work` runs
-//! one spell of work.
+//! `process` gives the sidecar the real world, `Sidecar` follows the driver, `election` the Lease, and `work` runs
+//! one leader term.
 
-mod lead;
+mod election;
 pub mod process;
 mod work;
 
@@ -54,13 +54,13 @@ pub struct Sidecar {
     unstored: RefCell<Vec<Record>>,
 }
 
-/// Why a spell of work has ended.
+/// Why a leader term has ended.
 #[derive(PartialEq)]
 enum End {
     Stopped,
     CapabilitiesChanged,
     /// With the cause.
-    Deposed(String),
+    LeaseLost(String),
 }
 
 impl Sidecar {
@@ -86,7 +86,7 @@ impl Sidecar {
             change = driver.maintain(&*self.environment.endpoint, &self.health, self.environment.clock) => change,
             () = &mut serve => return Ok(()),
         };
-        // An orderly stop names what is unsettled, and releases the Lease.
+        // An orderly stop names what is still in progress, and releases the Lease.
         self.stop.cancel();
         serve.await;
         Err(change)
@@ -109,7 +109,7 @@ impl Sidecar {
         ));
         let serve = async {
             let end = match &self.config.election {
-                Some(election) => self.lead(&clients, election).await,
+                Some(election) => self.run_with_election(&clients, election).await,
                 None => self.work(&clients, None, std::future::pending()).await,
             };
             _ = timeout(LAST_EVENTS, clients.events.until_sent()).await;

@@ -1,4 +1,4 @@
-//! One spell of work: from taking the lead, or from the handshake where there is no election, until it ends.
+//! One leader term: from taking the Lease, or from the handshake where there is no election, until it ends.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -22,34 +22,29 @@ use crate::runtime::{finish_all, run_all};
 const LONGEST_DRAIN: Duration = Duration::from_secs(20);
 const LONGEST_FLUSH: Duration = Duration::from_secs(3);
 
-pub struct Leadership<'a> {
-    pub elector: &'a Elector<'a>,
-    pub epoch: Epoch,
-}
-
 impl Sidecar {
-    /// All work stops at once when `deposed` gives a cause.
+    /// All work stops at once when `lease_lost` gives a cause.
     pub(super) async fn work(
         &self,
         clients: &Rc<Clients>,
-        leadership: Option<Leadership<'_>>,
-        deposed: impl Future<Output = String>,
+        leader: Option<(&Elector<'_>, Epoch)>,
+        lease_lost: impl Future<Output = String>,
     ) -> End {
-        let cx = Rc::new(Context::new(clients.clone(), leadership.as_ref().map(|held| held.epoch.clone())));
-        let elector = leadership.map(|held| held.elector);
+        let (elector, epoch) = leader.unzip();
+        let cx = Rc::new(Context::new(clients.clone(), epoch));
         cx.journal.inherit(self.unstored.take());
         self.cx.replace(Rc::downgrade(&cx));
         METRICS.active.set(1.0);
 
         let end = tokio::select! {
             biased;
-            cause = deposed => End::Deposed(cause),
+            cause = lease_lost => End::LeaseLost(cause),
             () = clients.driver.until_capabilities_are_not(&clients.capabilities) => End::CapabilitiesChanged,
             later = journal::writer::run(&cx.journal, &clients.api, &clients.health, self.config.journal) => {
                 if let Some(elector) = elector {
-                    elector.outranked_by.replace(Some(later));
+                    elector.newer_epoch.replace(Some(later));
                 }
-                End::Deposed("a later leader has written to the journal".into())
+                End::LeaseLost("a later leader has written to the journal".into())
             }
             () = self.serve_until_drained(&cx) => End::Stopped,
             never = run_all(self.upkeep(&cx, elector)) => match never {},
@@ -80,7 +75,7 @@ impl Sidecar {
             journal::unconfirmed::move_to_lease(
                 &cx.journal,
                 &clients.api,
-                clients.owner(),
+                clients.lease_scope(),
                 &clients.config.lease_namespace,
             )
             .boxed_local(),

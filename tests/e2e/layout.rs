@@ -163,6 +163,22 @@ fn model_and_plan_have_no_io_no_clock_and_no_chance() {
     });
 }
 
+/// Outside `driver`, which defines it, neither the method nor its request may be named anywhere else.
+#[test]
+fn one_file_calls_delete_volume() {
+    let calls = |source: &Source| {
+        let is_call = |path: &String| {
+            path.ends_with("Connection::delete_volume") || path.ends_with("DeleteVolumeRequest")
+        };
+        source.code.matches(".delete_volume").count() + source.paths().into_iter().filter(is_call).count()
+    };
+    let sources = sources()
+        .into_iter()
+        .filter(|source| source.module()[0] != "driver" && source.path != "model/csi.rs");
+    let callers = sources.map(|source| (calls(&source), source.path)).filter(|(calls, _)| *calls > 0);
+    assert_eq!(Vec::from_iter(callers), [(1, "controller/context/delete.rs".to_owned())]);
+}
+
 #[test]
 fn every_record_decodes_its_strings_leniently() {
     for source in sources().iter().filter(|source| ["model", "cluster"].contains(&source.module()[0])) {

@@ -11,7 +11,7 @@ use crate::cli::read::drivers::{Drivers, driver_for};
 use crate::cli::report::words::some_of;
 use crate::cli::report::{Finding, Who};
 use crate::cluster::lease_names::LeaseScope;
-use crate::cluster::needs::{RequiredPermission, needs};
+use crate::cluster::required::{RequiredPermission, required_permissions};
 use crate::cluster::status::Status;
 use crate::cluster::{ApiResult, Backend, ErrorKind, Permission};
 use crate::model::Capabilities;
@@ -33,9 +33,10 @@ pub fn wanted(
     let name = owner.map(|owner| owner.driver.clone()).unwrap_or_default();
     let topology = drivers.nodes_of(&name).is_ok_and(|nodes| nodes.usual_keys().is_some());
     let plainest = Capabilities { name: name.clone(), topology, ..Capabilities::default() };
-    let mut wanted = needs(config, capabilities.unwrap_or(&plainest));
+    let mut wanted = required_permissions(config, capabilities.unwrap_or(&plainest));
     if capabilities.is_none() {
-        let doubtful = needs(config, &Capabilities { topology: true, attaches: true, ..plainest });
+        let doubtful =
+            required_permissions(config, &Capabilities { topology: true, attaches: true, ..plainest });
         let doubtful = doubtful.into_iter().filter(|need| !wanted.contains(need)).collect::<Vec<_>>();
         wanted.extend(
             doubtful.into_iter().map(|need| RequiredPermission { feature: Some(PERHAPS_ALL), ..need }),
@@ -43,11 +44,10 @@ pub fn wanted(
     }
     let served = classes.iter().filter(|class| driver_for(&class.provisioner) == name);
     let secrets: BTreeSet<Permission> = served.filter_map(fixed_secret).collect();
-    wanted.extend(
-        secrets
-            .into_iter()
-            .map(|right| RequiredPermission { right, feature: Some("the classes that name that Secret") }),
-    );
+    wanted.extend(secrets.into_iter().map(|permission| RequiredPermission {
+        permission,
+        feature: Some("the classes that name that Secret"),
+    }));
     wanted
 }
 
@@ -113,8 +113,8 @@ pub async fn lacking(
     account: Option<&Account>,
 ) -> Result<Vec<RequiredPermission>, Finding> {
     let ask = async |need: &RequiredPermission| match account {
-        Some(account) => account.may(reader, &need.right).await,
-        None => reader.in_time(reader.client.may(&need.right)).await,
+        Some(account) => account.may(reader, &need.permission).await,
+        None => reader.in_time(reader.client.may(&need.permission)).await,
     };
     let answers: ApiResult<Vec<bool>> = join_all(wanted.iter().map(ask)).await.into_iter().collect();
     let answers = answers.map_err(|error| match error.kind {
@@ -129,12 +129,13 @@ pub async fn lacking(
 }
 
 pub fn lost_cluster_role(lacks: &[RequiredPermission]) -> bool {
-    lacks.iter().any(|need| need.right == Permission::new("create", Kind::Pv))
+    lacks.iter().any(|need| need.permission == Permission::new("create", Kind::Pv))
 }
 
 pub fn lost_journal(lacks: &[RequiredPermission], owner: &LeaseScope) -> bool {
-    let is_for_page = |right: &Permission| right.name.as_ref().is_none_or(|name| *name == owner.page(0));
-    lacks.iter().any(|need| need.right.kind == Kind::Lease && is_for_page(&need.right))
+    let is_for_page =
+        |permission: &Permission| permission.name.as_ref().is_none_or(|name| *name == owner.page(0));
+    lacks.iter().any(|need| need.permission.kind == Kind::Lease && is_for_page(&need.permission))
 }
 
 /// One finding for each cost. All of them have the same fix.
@@ -152,12 +153,12 @@ pub fn findings(
         )];
     }
     let mut by_cost: BTreeMap<(Option<&str>, bool), Vec<&Permission>> = BTreeMap::new();
-    for RequiredPermission { right, feature } in lacks {
-        by_cost.entry((*feature, right.kind == Kind::Lease)).or_default().push(right);
+    for RequiredPermission { permission, feature } in lacks {
+        by_cost.entry((*feature, permission.kind == Kind::Lease)).or_default().push(permission);
     }
     let driver = owner.map(|owner| owner.driver.as_str());
     let command =
-        account.map(|account| manifest::command(lacks.iter().map(|need| &need.right), account, driver));
+        account.map(|account| manifest::command(lacks.iter().map(|need| &need.permission), account, driver));
     let advice = match command {
         Some(_) => "apply these rules. Their name is new, so they overwrite nothing. No restart is needed.",
         None => "grant these permissions. With --from, doctor prints the manifest.",
@@ -183,8 +184,11 @@ pub fn findings(
 /// As in `list, watch nodes; get secrets in namespace a`.
 fn sentence(permissions: &[&Permission]) -> String {
     let mut verbs: BTreeMap<Permission, BTreeSet<&str>> = BTreeMap::new();
-    for right in permissions {
-        verbs.entry(Permission { verb: "", name: None, ..(*right).clone() }).or_default().insert(right.verb);
+    for permission in permissions {
+        verbs
+            .entry(Permission { verb: "", name: None, ..(*permission).clone() })
+            .or_default()
+            .insert(permission.verb);
     }
     let clauses =
         verbs.into_iter().map(|(object, verbs)| format!("{}{object}", Vec::from_iter(verbs).join(", ")));

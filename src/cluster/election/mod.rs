@@ -34,15 +34,16 @@ pub struct Elector<'a> {
     pub clock: Clock,
     pub health: &'a Health,
     /// A later epoch that a journal page showed. Ours must come after it, even if the Lease was set back.
-    pub outranked_by: RefCell<Option<Epoch>>,
+    pub newer_epoch: RefCell<Option<Epoch>>,
 }
 
-pub struct Lead {
+/// The Lease, while we hold it.
+pub struct Leadership {
     lease: RefCell<Lease>,
     safe_until: Cell<Instant>,
 }
 
-impl Lead {
+impl Leadership {
     pub fn epoch(&self) -> Epoch {
         Epoch::of(&self.lease.borrow())
     }
@@ -61,12 +62,12 @@ impl Lead {
 }
 
 enum Try {
-    Won(Box<Lead>),
+    Won(Box<Leadership>),
     LookAgainIn(Duration),
 }
 
 impl Elector<'_> {
-    pub async fn acquire(&self, permissions: &Permissions) -> Lead {
+    pub async fn acquire(&self, permissions: &Permissions) -> Leadership {
         info!(lease = %self.key, identity = self.identity, "Attempting to acquire leader lease");
         let (watcher, changed) = (Watcher::new(Kind::Lease, Duration::from_secs(30)), Signal::default());
         let watch = async {
@@ -79,16 +80,16 @@ impl Elector<'_> {
             watcher.follow(self.api, &scope, |_: Update<Lease>| changed.raise()).await;
             std::future::pending().await
         };
-        let lead = tokio::select! {
+        let leadership = tokio::select! {
             biased;
-            lead = self.campaign(&watcher, &changed) => lead,
+            leadership = self.campaign(&watcher, &changed) => leadership,
             never = watch => never,
         };
         info!(lease = %self.key, "Successfully acquired lease");
-        lead
+        leadership
     }
 
-    async fn campaign(&self, watcher: &Watcher, changed: &Signal) -> Lead {
+    async fn campaign(&self, watcher: &Watcher, changed: &Signal) -> Leadership {
         let (mut seen, mut failures) = (None, 0u32);
         loop {
             let news = changed.raised();
@@ -108,7 +109,7 @@ impl Elector<'_> {
                     let period = self.settings.retry_period;
                     let poll = if watcher.is_current() { period * 2 } else { period.min(SOON) };
                     match outcome {
-                        Try::Won(lead) => return *lead,
+                        Try::Won(leadership) => return *leadership,
                         Try::LookAgainIn(left) => _ = timeout(left.min(poll), news).await,
                     }
                 }
@@ -126,28 +127,29 @@ impl Elector<'_> {
         }
 
         let mut taken = rules::held(lease, self.identity, self.settings, (self.clock)());
-        if let Some(later) = &*self.outranked_by.borrow()
+        if let Some(later) = &*self.newer_epoch.borrow()
             && Epoch::of(&taken).handovers_since(later).is_some_and(|handovers| handovers < 0)
         {
             taken.spec.get_or_insert_default().lease_transitions = Some(later.transitions.saturating_add(2));
         }
         let safe_until = Instant::now() + rules::safe_span(self.settings);
         match self.api.put_lease(&taken).await {
-            Ok(lease) if Instant::now() < safe_until => {
-                Ok(Try::Won(Box::new(Lead { lease: RefCell::new(lease), safe_until: Cell::new(safe_until) })))
-            }
+            Ok(lease) if Instant::now() < safe_until => Ok(Try::Won(Box::new(Leadership {
+                lease: RefCell::new(lease),
+                safe_until: Cell::new(safe_until),
+            }))),
             Err(error) if !matches!(error.kind, ErrorKind::Conflict | ErrorKind::AlreadyExists) => Err(error),
             _ => Ok(Try::LookAgainIn(SOON / 4)),
         }
     }
 
     /// Renews for as long as it can. When it returns, with the cause, work must stop at once.
-    pub async fn keep(&self, lead: &Lead) -> String {
+    pub async fn keep(&self, leadership: &Leadership) -> String {
         let span = rules::safe_span(self.settings);
         loop {
-            let deadline = lead.safe_until.get();
+            let deadline = leadership.safe_until.get();
             sleep_until(deadline - span + self.settings.retry_period.min(span / 2)).await;
-            match timeout_at(deadline, self.renew(lead)).await {
+            match timeout_at(deadline, self.renew(leadership)).await {
                 Ok(Ok(())) => {}
                 Ok(Err(cause)) => return cause,
                 Err(_) => return "the Lease could not be renewed in time".into(),
@@ -155,16 +157,16 @@ impl Elector<'_> {
         }
     }
 
-    async fn renew(&self, lead: &Lead) -> Result<(), String> {
+    async fn renew(&self, leadership: &Leadership) -> Result<(), String> {
         let mut failed_before = false;
         loop {
             let safe_until = Instant::now() + rules::safe_span(self.settings);
             let renewed =
-                rules::held(lead.lease.borrow().clone(), self.identity, self.settings, (self.clock)());
+                rules::held(leadership.lease.borrow().clone(), self.identity, self.settings, (self.clock)());
             let error = match self.api.put_lease(&renewed).await {
                 Ok(lease) => {
-                    lead.lease.replace(lease);
-                    lead.safe_until.set(safe_until);
+                    leadership.lease.replace(lease);
+                    leadership.safe_until.set(safe_until);
                     return Ok(());
                 }
                 Err(error) => error,
@@ -175,10 +177,12 @@ impl Elector<'_> {
             }
             match self.api.get::<Lease>(&self.key).await {
                 Ok(None) => return Err("the Lease was deleted".into()),
-                Ok(Some(lease)) if holder(&lease) != self.identity || Epoch::of(&lease) != lead.epoch() => {
+                Ok(Some(lease))
+                    if holder(&lease) != self.identity || Epoch::of(&lease) != leadership.epoch() =>
+                {
                     return Err(format!("the Lease is now held by {:?}", holder(&lease)));
                 }
-                Ok(Some(lease)) => _ = lead.lease.replace(lease),
+                Ok(Some(lease)) => _ = leadership.lease.replace(lease),
                 Err(_) => {}
             }
             if failed_before || error.kind != ErrorKind::Conflict {

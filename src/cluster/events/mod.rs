@@ -21,7 +21,7 @@ use crate::runtime::{Clock, Signal, backoff};
 
 const MOST_WAITING: usize = 25_000;
 /// How long an event gives way to attempts that are under way.
-const LONGEST_COURTESY: Duration = Duration::from_millis(200);
+const LONGEST_DEFERRAL: Duration = Duration::from_millis(200);
 const DELAYS: RetryDelays =
     RetryDelays { first: Duration::from_millis(250), longest: Duration::from_secs(5) };
 const TRIES: u32 = 15;
@@ -38,9 +38,9 @@ pub struct Recorder {
 }
 
 /// While one exists, new events wait a moment.
-pub struct RightOfWay<'a>(&'a Recorder);
+pub struct DeferEvents<'a>(&'a Recorder);
 
-impl Drop for RightOfWay<'_> {
+impl Drop for DeferEvents<'_> {
     fn drop(&mut self) {
         if self.0.attempts.replace(self.0.attempts.get() - 1) == 1 {
             self.0.changed.raise();
@@ -86,9 +86,9 @@ impl Recorder {
         }
     }
 
-    pub fn right_of_way(&self) -> RightOfWay<'_> {
+    pub fn defer(&self) -> DeferEvents<'_> {
         self.attempts.set(self.attempts.get() + 1);
-        RightOfWay(self)
+        DeferEvents(self)
     }
 
     pub async fn until_sent(&self) {
@@ -101,8 +101,8 @@ impl Recorder {
         loop {
             let (since, occurrence) = self.changed.until_some(|| self.waiting.borrow_mut().pop_front()).await;
             self.sending.set(true);
-            if since.elapsed() < LONGEST_COURTESY {
-                _ = timeout_at(since + LONGEST_COURTESY, self.changed.until(|| self.attempts.get() == 0))
+            if since.elapsed() < LONGEST_DEFERRAL {
+                _ = timeout_at(since + LONGEST_DEFERRAL, self.changed.until(|| self.attempts.get() == 0))
                     .await;
             }
             let batch = self.batch_from(occurrence).into_iter();
@@ -171,7 +171,7 @@ mod tests {
         for name in "abcbdefghijkl".chars() {
             recorder.normal(Reference { name: name.into(), ..Reference::default() }, "R", String::new());
         }
-        let work = recorder.right_of_way();
+        let work = recorder.defer();
         assert_eq!(next_batch(&recorder).concat(), "a");
         drop(work);
         assert_eq!(next_batch(&recorder).concat(), "bc");

@@ -148,9 +148,8 @@ impl Publisher {
     /// Names one cause, and always the same one, so that the condition does not change with every attempt.
     fn report(&self) {
         let watchers = &self.cx.watchers;
-        let unwatched = [&self.watcher, &watchers.registrations, &watchers.nodes]
-            .into_iter()
-            .find_map(Watcher::last_error);
+        let unwatched =
+            [&self.watcher, &watchers.csi_nodes, &watchers.nodes].into_iter().find_map(Watcher::last_error);
         self.set_degraded(
             unwatched.or_else(|| self.failures.borrow().values().next().map(ToString::to_string)),
         );

@@ -82,7 +82,7 @@ fn desired_now(publisher: &Publisher) -> Option<Desired> {
     let segments = match clients.config.node {
         _ if !watchers.classes.is_listed() => return None,
         Some(_) => [clients.capabilities.local_segment.as_ref().map(term_of).unwrap_or_default()].into(),
-        None if [&watchers.registrations, &watchers.nodes].into_iter().all(Watcher::is_listed) => {
+        None if [&watchers.csi_nodes, &watchers.nodes].into_iter().all(Watcher::is_listed) => {
             cache.nodes.segments()
         }
         None => return None,

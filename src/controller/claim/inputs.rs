@@ -71,7 +71,7 @@ pub async fn check_pending(cx: &Context, uid: &Uid, claim: &Claim, class: &Class
     }
     let (naming, watchers) = (&cx.clients.config.naming, &cx.watchers);
     if cx.clients.places_by_nodes() {
-        listed(cx, uid, &watchers.registrations)?;
+        listed(cx, uid, &watchers.csi_nodes)?;
         listed(cx, uid, &watchers.nodes)?;
     }
     let name = naming.volume(uid);

@@ -84,7 +84,7 @@ pub async fn serve(cx: &Context) {
 
 /// Steps until one waits, then reports once.
 async fn reconcile(cx: &Context, uid: &Uid, state: &mut State) -> Requeue {
-    let (_defer_events, began) = (cx.clients.events.right_of_way(), Instant::now());
+    let (_defer_events, began) = (cx.clients.events.defer(), Instant::now());
     let mut stage = state.returned.take().map_or(Stage::Check, Stage::Finish);
     if matches!(stage, Stage::Check) {
         intents::warn_of_dropped(cx, uid, &mut state.requests).await;

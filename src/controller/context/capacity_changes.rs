@@ -15,7 +15,7 @@ pub struct CapacityChanges {
     classes: RefCell<BTreeSet<String>>,
     segments: RefCell<BTreeSet<Segment>>,
     noted: Signal,
-    /// A class or a node has changed, or the state of a feed.
+    /// A class or a node has changed, or the state of a watcher.
     pub layout_changed: Signal,
 }
 

@@ -7,8 +7,8 @@ use tracing::warn;
 use crate::cluster::Api;
 use crate::cluster::events::Recorder;
 use crate::cluster::lease_names::LeaseScope;
-use crate::cluster::needs;
 use crate::cluster::permissions::Permissions;
+use crate::cluster::required::required_permissions;
 use crate::driver::Driver;
 use crate::model::Capabilities;
 use crate::model::config::Config;
@@ -53,7 +53,7 @@ impl Clients {
                 capabilities.name
             ),
             events: Recorder::new(format!("{}_{hostname}_{process}", capabilities.name), clock),
-            permissions: Permissions::new(needs::needs(&config, &capabilities)),
+            permissions: Permissions::new(required_permissions(&config, &capabilities)),
             ownership: Ownership::new(
                 &capabilities.name,
                 config.node_name(),
@@ -68,8 +68,8 @@ impl Clients {
         }
     }
 
-    pub fn owner(&self) -> LeaseScope {
-        needs::owner(&self.config, &self.capabilities)
+    pub fn lease_scope(&self) -> LeaseScope {
+        LeaseScope::new(&self.config, &self.capabilities)
     }
 
     pub fn uses_topology(&self) -> bool {

@@ -34,8 +34,10 @@ pub fn measure(cx: &Context) {
     );
     set_stats(&cx.stats.borrow());
     set_kept(|kept| cache.volumes.count_kept(kept), cx.journal.count_unconfirmed());
-    for (feed, silence) in cx.watchers.all().into_iter().filter_map(|feed| Some((feed, feed.silence()?))) {
-        METRICS.watch_age.with_label_values(&[feed.kind.resource().plural]).set(silence.as_secs_f64());
+    for (watcher, silence) in
+        cx.watchers.all().into_iter().filter_map(|watcher| Some((watcher, watcher.silence()?)))
+    {
+        METRICS.watch_age.with_label_values(&[watcher.kind.resource().plural]).set(silence.as_secs_f64());
     }
 }
 

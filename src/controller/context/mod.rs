@@ -62,7 +62,7 @@ impl Context {
         Self {
             journal: Journal::new(
                 config.journal,
-                clients.owner(),
+                clients.lease_scope(),
                 &config.lease_namespace,
                 epoch,
                 clients.clock,

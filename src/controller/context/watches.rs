@@ -1,4 +1,4 @@
-//! Which feeds are followed, in what order they start, and what their state says about our health.
+//! Which watchers are followed, in what order they start, and what their state says about our health.
 
 use std::time::Duration;
 
@@ -6,14 +6,14 @@ use futures::FutureExt;
 
 use super::{Context, Trigger, changes, history};
 use crate::cluster::Scope;
-use crate::cluster::needs::watches_nodes;
+use crate::cluster::required::watches_nodes;
 use crate::cluster::watcher::{Progress, Update, Watcher};
 use crate::model::config::Config;
 use crate::model::{Claim, Kind, Pv, Reason, Record};
 use crate::runtime::health::Condition;
 use crate::runtime::run_all;
 
-/// The name of the feeds' fault in `Health`.
+/// The name of the watchers' condition in `Health`.
 pub const HEALTH_PART: Reason = Reason::Api;
 
 /// One for each kind that the cache follows.
@@ -22,9 +22,9 @@ pub struct Watchers {
     pub volumes: Watcher,
     pub classes: Watcher,
     pub attachments: Watcher,
-    pub registrations: Watcher,
+    pub csi_nodes: Watcher,
     pub nodes: Watcher,
-    /// Between tries, for these and any other feed.
+    /// Between tries, for these and any other watcher.
     pub longest_delay: Duration,
 }
 
@@ -37,14 +37,14 @@ impl Watchers {
             volumes: Watcher::new(Kind::Pv, longest_delay),
             classes: Watcher::new(Kind::Class, longest_delay),
             attachments: Watcher::new(Kind::Attachment, longest_delay),
-            registrations: Watcher::new(Kind::CsiNode, longest_delay),
+            csi_nodes: Watcher::new(Kind::CsiNode, longest_delay),
             nodes: Watcher::new(Kind::Node, longest_delay),
             longest_delay,
         }
     }
 
     pub fn all(&self) -> [&Watcher; 6] {
-        [&self.claims, &self.volumes, &self.classes, &self.attachments, &self.registrations, &self.nodes]
+        [&self.claims, &self.volumes, &self.classes, &self.attachments, &self.csi_nodes, &self.nodes]
     }
 }
 
@@ -66,9 +66,9 @@ pub async fn watch(cx: &Context) {
         watchers.claims.until_listed_or_failed().await;
         follow(cx, &watchers.attachments, changes::apply_attachment, |_, _| {}).await;
     };
-    // The registrations say which labels are worth keeping.
+    // The CSINodes say which labels are worth keeping.
     let nodes = async {
-        watchers.registrations.until_listed_or_failed().await;
+        watchers.csi_nodes.until_listed_or_failed().await;
         follow(cx, &watchers.nodes, changes::apply_node, |_, _| {}).await;
     };
     let mut tasks = vec![
@@ -83,15 +83,15 @@ pub async fn watch(cx: &Context) {
         tasks.push(attachments.boxed_local());
     }
     if follows(cx, Kind::Node) {
-        tasks.push(follow(cx, &watchers.registrations, changes::apply_registration, |_, _| {}).boxed_local());
+        tasks.push(follow(cx, &watchers.csi_nodes, changes::apply_registration, |_, _| {}).boxed_local());
         tasks.push(nodes.boxed_local());
     }
     run_all(tasks).await;
 }
 
-/// The feeds that `watch` keeps current, for this driver and configuration.
+/// The watchers that `watch` keeps current, for this driver and configuration.
 pub fn followed_watchers(cx: &Context) -> impl Iterator<Item = &Watcher> {
-    cx.watchers.all().into_iter().filter(|feed| follows(cx, feed.kind))
+    cx.watchers.all().into_iter().filter(|watcher| follows(cx, watcher.kind))
 }
 
 fn follows(cx: &Context, kind: Kind) -> bool {
@@ -104,7 +104,7 @@ fn follows(cx: &Context, kind: Kind) -> bool {
 
 async fn follow<R: Record>(
     cx: &Context,
-    feed: &Watcher,
+    watcher: &Watcher,
     apply: fn(&Context, Update<R>),
     record: fn(&Context, Progress<R>),
 ) {
@@ -112,13 +112,15 @@ async fn follow<R: Record>(
         Update::Status => note_status(cx, R::KIND),
         update => apply(cx, update),
     };
-    feed.follow_and_record(&cx.clients.api, &Scope::default(), each, |progress| record(cx, progress)).await;
+    watcher
+        .follow_and_record(&cx.clients.api, &Scope::default(), each, |progress| record(cx, progress))
+        .await;
 }
 
 fn note_status(cx: &Context, kind: Kind) {
     // Without topology only capacity tracking follows the nodes, and it reports for itself.
     let needs_nodes = cx.clients.uses_topology();
-    let is_vital = |feed: &&Watcher| needs_nodes || !matches!(feed.kind, Kind::Node | Kind::CsiNode);
+    let is_vital = |watcher: &&Watcher| needs_nodes || !matches!(watcher.kind, Kind::Node | Kind::CsiNode);
     let troubles: Vec<String> =
         cx.watchers.all().into_iter().filter(is_vital).filter_map(Watcher::last_error).collect();
     cx.clients

@@ -47,7 +47,7 @@ pub async fn serve(cx: &Context) {
 }
 
 async fn reconcile(cx: &Context, name: &Rc<str>, state: &mut State) -> Requeue {
-    let _defer_events = cx.clients.events.right_of_way();
+    let _defer_events = cx.clients.events.defer();
     let expected = cx.cache.borrow().volumes.action(name);
     let read = if expected.is_some() { inputs::pv(cx, name).await } else { Ok(None) };
     let Ok(Some(pv)) = read else { return report::outcome(cx, name, expected, None, read.map(drop)) };

@@ -1,4 +1,4 @@
-//! The rights that a configuration and a driver call for, and what the lack of each costs.
+//! The permissions that a configuration and a driver call for, and what the lack of each costs.
 
 use super::backend::Permission;
 use super::lease_names::LeaseScope;
@@ -8,32 +8,28 @@ use crate::model::config::{Config, JournalMode};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct RequiredPermission {
-    pub right: Permission,
+    pub permission: Permission,
     /// The feature that is lost without it. `None` if the sidecar cannot work without it.
     pub feature: Option<&'static str>,
 }
 
-/// How many of the first needs decide whether and how a volume may be started.
-pub const NEEDS_BEFORE_WORK: usize = 2;
-
-pub fn owner(config: &Config, capabilities: &Capabilities) -> LeaseScope {
-    LeaseScope { driver: capabilities.name.clone(), node: config.node_name().map(Into::into) }
-}
+/// How many of the first permissions decide whether and how a volume may be started.
+pub const ASKED_BEFORE_WORK: usize = 2;
 
 pub fn watches_nodes(config: &Config, capabilities: &Capabilities) -> bool {
     config.node.is_none() && (capabilities.uses_topology(config) || config.capacity.is_some())
 }
 
-pub fn needs(config: &Config, capabilities: &Capabilities) -> Vec<RequiredPermission> {
+pub fn required_permissions(config: &Config, capabilities: &Capabilities) -> Vec<RequiredPermission> {
     const REQUIRED: Option<&str> = None;
-    let mut needs = Vec::new();
+    let mut required = Vec::new();
     let mut add =
         |kind, verbs: &[&'static str], feature, namespace: Option<&String>, name: Option<String>| {
             for verb in verbs {
                 // RBAC cannot tie `create` to a name.
                 let name = name.clone().filter(|_| *verb != "create");
-                needs.push(RequiredPermission {
-                    right: Permission { kind, verb, namespace: namespace.cloned(), name },
+                required.push(RequiredPermission {
+                    permission: Permission { kind, verb, namespace: namespace.cloned(), name },
                     feature,
                 });
             }
@@ -69,24 +65,24 @@ pub fn needs(config: &Config, capabilities: &Capabilities) -> Vec<RequiredPermis
         anywhere(Kind::Grant, &["list"], Some("data sources in other namespaces"));
     }
 
-    let (owner, leases) = (owner(config, capabilities), Some(&config.lease_namespace));
+    let (scope, leases) = (LeaseScope::new(config, capabilities), Some(&config.lease_namespace));
     if config.election.is_some() {
-        add(Kind::Lease, &["get", "create", "update"], REQUIRED, leases, Some(owner.election()));
+        add(Kind::Lease, &["get", "create", "update"], REQUIRED, leases, Some(scope.election()));
         add(
             Kind::Lease,
             &["list", "watch"],
             Some("a standby's watch on the Lease; it polls instead"),
             leases,
-            Some(owner.election()),
+            Some(scope.election()),
         );
     }
     if config.journal != JournalMode::Off {
         let feature = (config.journal == JournalMode::Auto).then_some("the journal");
-        add(Kind::Lease, &["get", "create", "update"], feature, leases, Some(owner.page(0)));
+        add(Kind::Lease, &["get", "create", "update"], feature, leases, Some(scope.page(0)));
     }
     if let Some(capacity) = &config.capacity {
         let verbs = ["list", "watch", "create", "update", "delete"];
         add(Kind::StorageCapacity, &verbs, Some("capacity tracking"), Some(&capacity.namespace), None);
     }
-    needs
+    required
 }
