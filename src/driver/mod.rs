@@ -12,12 +12,17 @@ mod tests;
 mod wire_status;
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 pub use reconnect::Driver;
 pub use socket::Socket;
+use tokio::time::timeout;
+use tonic::Code;
 
 use crate::model::{CallError, Capabilities, Secret, csi};
+
+const LAST_MOMENT: Duration = Duration::from_millis(250);
 
 #[async_trait(?Send)]
 pub trait Endpoint {
@@ -48,4 +53,11 @@ pub trait Connection {
 
     /// Returns once no call is in flight. Only a connection that is lost without closing can still have any.
     async fn until_idle(&self) {}
+}
+
+/// Whether the connection broke under a call that has just failed, as it does if the call crashes the driver.
+/// A server that is going down may still answer its calls, a moment before it hangs up.
+pub async fn broke_under(connection: &dyn Connection, error: &CallError) -> bool {
+    matches!(error.code, Code::Unavailable | Code::Cancelled)
+        && timeout(LAST_MOMENT, connection.lost()).await.is_ok()
 }

@@ -23,8 +23,8 @@ use crate::model::{CallError, Claim, Class, Pv, Reason, Secret, digest};
 use crate::plan::intent::{Intent, Parameters};
 use crate::plan::proof::{self, OLDEST};
 use crate::plan::recovery::{self, Difference};
+use crate::plan::topology;
 use crate::plan::volume::CreatedVolume;
-use crate::plan::{outcome, topology};
 use crate::runtime::Requeue;
 
 /// For a replay to show that an intent's PV has been and gone, which saves making its volume again.
@@ -292,8 +292,8 @@ pub fn count_break(
     uid: &Uid,
     request: &Request,
     error: Option<&CallError>,
+    is_break: bool,
 ) -> Result<(), Wait> {
-    let is_break = error.is_some_and(outcome::is_break);
     let breaks = match (cx.journal.get(&request.id).map_or(0, |record| record.status.breaks), error) {
         (breaks, _) if is_break => breaks.saturating_add(1),
         (breaks, Some(error)) if !error.from_driver && error.code == Code::DeadlineExceeded => breaks,

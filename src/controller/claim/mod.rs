@@ -27,6 +27,7 @@ use self::returned::Returned;
 use crate::cluster::ErrorKind;
 use crate::controller::context::delete::Grounds;
 use crate::controller::context::{Context, Trigger, Wait};
+use crate::driver::broke_under;
 use crate::journal::{Closing, IntentId, StoreResult};
 use crate::model::config::JournalMode;
 use crate::model::{CallError, Claim, Class, Kind, Reason};
@@ -262,7 +263,11 @@ async fn create(cx: &Context, uid: &Uid, request: &Rc<Request>, requests: &mut R
         connection.create_volume(intent.request(&request.parameters), &secret, intent.in_tree).await;
 
     let was_in_progress = is_repeat || cx.journal.get(&request.id).is_some_and(|it| it.status.sent_by_other);
-    intents::count_break(cx, uid, request, outcome.as_ref().err())?;
+    let is_break = match &outcome {
+        Err(error) => broke_under(&*connection, error).await,
+        Ok(_) => false,
+    };
+    intents::count_break(cx, uid, request, outcome.as_ref().err(), is_break)?;
     let reply = match outcome {
         Ok(Some(reply)) if !reply.volume_id.is_empty() => reply,
         Ok(_) => return Err(report::in_progress(cx, request, None)),

@@ -9,6 +9,7 @@ use tonic::Code;
 
 use super::Context;
 use crate::cluster::{ApiError, ApiResult};
+use crate::driver::broke_under;
 use crate::model::{CallError, CannotProvision, Claim, Key, Kind, Pv, Secret, names};
 use crate::plan::deletion::{self, Action, NotReleased};
 use crate::plan::handle::VolumeHandle;
@@ -42,6 +43,9 @@ pub enum NotDeleted {
     DriverDown(String),
     #[error("{0}")]
     Failed(CallError),
+    /// The connection broke under the call.
+    #[error("{0}")]
+    Broke(CallError),
 }
 
 #[derive(PartialEq)]
@@ -73,6 +77,7 @@ pub async fn delete_volume(
         Err(error) if error.from_driver && error.code == Code::NotFound && was_sent_before => {
             Ok(Deleted::NotFound)
         }
+        Err(error) if broke_under(&*connection, &error).await => Err(NotDeleted::Broke(error)),
         Err(error) => Err(NotDeleted::Failed(error)),
     }
 }

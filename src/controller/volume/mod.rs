@@ -18,7 +18,6 @@ use crate::controller::context::delete::{self, Deleted, Grounds, NotDeleted};
 use crate::controller::context::{Context, Trigger, Wait};
 use crate::model::{HasReason, Kind, Meta, Pv, PvPatch, Reason, digest, names};
 use crate::plan::deletion::{self, Action};
-use crate::plan::outcome;
 use crate::plan::safeguard::Safeguard;
 use crate::plan::volume::{Kept, spare_name};
 use crate::runtime::Requeue;
@@ -124,7 +123,7 @@ async fn prepare(
 
 fn wait_after(cx: &Context, name: &Rc<str>, pv: &Pv, cause: NotDeleted) -> Wait {
     // A call that the connection broke under keeps its backoff, in case it is what crashes the driver.
-    if !matches!(&cause, NotDeleted::Failed(error) if outcome::is_break(error)) {
+    if !matches!(cause, NotDeleted::Broke(_)) {
         cx.volumes.wake_on(name, Trigger::DriverConnected);
     }
     match cause {
@@ -137,7 +136,7 @@ fn wait_after(cx: &Context, name: &Rc<str>, pv: &Pv, cause: NotDeleted) -> Wait 
         NotDeleted::Unsupported(cause) => cause.into(),
         NotDeleted::Api(_) => Wait::polled(Reason::Api, cause),
         NotDeleted::DriverDown(cause) => Wait::for_driver(cause),
-        NotDeleted::Failed(_) => Wait::failed(Reason::DriverError, cause),
+        NotDeleted::Failed(_) | NotDeleted::Broke(_) => Wait::failed(Reason::DriverError, cause),
     }
 }
 
