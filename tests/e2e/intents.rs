@@ -202,6 +202,21 @@ fn a_superseded_request_is_told_from_the_one_that_took_its_place() {
     assert!(text.contains("IntentSuperseded") && text.contains("IntentOpen"), "{text}");
 }
 
+#[test]
+fn an_invalid_class_supersedes_the_request_too_and_is_named_as_the_cause() {
+    let world = world();
+    world.class().create();
+    world.driver.inject(Call::Create, Fault::Fail(Code::Unavailable));
+    world.start(FAST_RETRIES);
+    world.claim("data").create();
+    world.warned("data", "Unavailable");
+    world.remove(CLASS, &world.name);
+    world.class().parameter("csi.storage.k8s.io/misspelt", "x").create();
+
+    wait("the request to be superseded", || intents(&world, &[]).1["items"][0]["state"] == "superseded");
+    assert_eq!(explain_text(&world).parse::<Value>().unwrap()["reason"], "ClassInvalid");
+}
+
 fn explain_text(world: &World) -> String {
     world.run_as_admin(&["explain", "data", "-n", &world.name, "-o", "json"]).stdout
 }

@@ -27,7 +27,7 @@ fn a_change_of_volume_mode_is_skipped_until_the_flag_is_published() {
 }
 
 #[test]
-fn a_change_of_volume_mode_is_no_fault_where_the_flag_allows_it() {
+fn where_the_flag_allows_it_a_change_of_volume_mode_is_no_fault() {
     let world = world();
     converting_restore(&world);
     world.driver.inject(Call::Create, Fault::Fail(Code::OutOfRange));
