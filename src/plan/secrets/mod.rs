@@ -144,8 +144,8 @@ fn check_syntax(is_name: bool, result: &str) -> Result<(), TemplateError> {
     // An annotation can be far longer than an event.
     let start = || result.chars().take(300).collect();
     match is_name {
-        true if !is_dns_subdomain(result) => Err(TemplateError::InvalidName(start())),
-        false if !is_dns_label(result) => Err(TemplateError::InvalidNamespace(start())),
+        true if !is_dns_subdomain(result) => Err(TemplateError::Name(start())),
+        false if !is_dns_label(result) => Err(TemplateError::Namespace(start())),
         _ => Ok(()),
     }
 }

@@ -13,11 +13,11 @@ pub struct Scope<'a> {
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum TemplateError {
     #[error("error resolving value {template:?}: invalid tokens: {tokens:?}; {}", valid_tokens(*is_name))]
-    InvalidTokens { template: String, tokens: Vec<String>, is_name: bool },
+    Tokens { template: String, tokens: Vec<String>, is_name: bool },
     #[error("{0:?} is not a valid secret name: use up to 253 lowercase letters, digits, '-' and '.'")]
-    InvalidName(String),
+    Name(String),
     #[error("{0:?} is not a valid namespace name: use up to 63 lowercase letters, digits and '-'")]
-    InvalidNamespace(String),
+    Namespace(String),
 }
 
 fn valid_tokens(is_name: bool) -> &'static str {
@@ -54,11 +54,7 @@ impl Scope<'_> {
         if invalid.is_empty() {
             return Ok(result);
         }
-        Err(TemplateError::InvalidTokens {
-            template: template.into(),
-            tokens: invalid,
-            is_name: self.is_name,
-        })
+        Err(TemplateError::Tokens { template: template.into(), tokens: invalid, is_name: self.is_name })
     }
 
     /// Whether some annotations would make the template expand to `result`.
