@@ -239,7 +239,9 @@ pub fn mark_refused(cx: &Context, request: &Request) {
 /// One record is enough for any number of equal requests.
 fn set_aside(cx: &Context, id: &IntentId, mark: fn(&mut IntentStatus)) {
     let Some(Record { intent, .. }) = cx.journal.get(id) else { return };
-    let is_equal = |other: &Record| !other.status.is_current() && other.intent.digest == intent.digest;
+    let is_equal = |other: &Record| {
+        IntentId::of(other) != *id && !other.status.is_current() && other.intent.digest == intent.digest
+    };
     cx.journal
         .of_claim(&intent.claim_uid)
         .iter()

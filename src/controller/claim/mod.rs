@@ -310,6 +310,10 @@ async fn refused(
     // CSI does not promise that a final error undoes what an earlier, unanswered call made.
     if was_in_progress {
         intents::mark_refused(cx, request);
+        // No further request will follow, so the warning has no retry to wait for.
+        if cx.wanted_claim(uid).is_none() {
+            return Ok(Stage::Check);
+        }
     } else {
         request.close(cx, Closing::NothingMade);
     }

@@ -205,6 +205,12 @@ async fn remove_finalizer(cx: &Context, source: &Source) -> ApiResult<Requeue> {
         meta.has_finalizer(source.finalizer()) && (meta.is_deleting() || source.kind() != Kind::Claim)
     };
     let Some(meta) = metadata(cx, source).await?.filter(is_due) else { return Ok(Requeue::Done) };
+    // Only the sidecar of a claim's own driver knows of a clone that is in progress and has lost its claim.
+    if Claim::provisioner_in(&meta).is_some_and(|name| !cx.clients.ownership.answers_to(name))
+        && let Some(left) = meta.left_after_deletion(LONGEST_PROTECTION, (cx.clients.clock)())
+    {
+        return Ok(Requeue::After(left));
+    }
     let is_needed = || {
         !cx.journal.records(is_for_live_claim).is_empty()
             || cx.cache.borrow().claims.dependents(source).any(|dependent| holds(dependent, source, &meta))

@@ -251,6 +251,11 @@ async fn replay_what_is_left<R: Recorded>(cx: &Context, mut from: Version) {
                     Some(next) => (from, expiries) = (next, expiries + 1),
                     None => return,
                 }
+                // The other replay may have shown when the claims were made, which is safer from expiry.
+                if let Some(&needed) = wanted(cx).first().filter(|needed| **needed > from) {
+                    from = needed;
+                    cx.replays.of(R::KIND).tried.update(|tried| tried.map(|_| needed));
+                }
             }
             Err(_) => sleep(PAUSE_AFTER_FAILURE).await,
         }
