@@ -39,7 +39,7 @@ fn a_request_stays_the_same_across_a_kill_though_nodes_and_flags_change() {
     world.node("3", "z");
     world.driver.heal();
 
-    world.start(&["--default-fstype=xfs"]);
+    world.start(&["--immediate-topology=false"]);
     assert_eq!(reclaim_policy(&world.bound("data")), "Delete");
     let requests = world.driver.creates();
     assert_eq!(requests, [requests[0].clone(), requests[0].clone()]);

@@ -7,8 +7,8 @@ use testkit::{PATIENCE, holds_for, json, seconds, wait};
 
 use crate::staging::{FAST_RETRIES, INTENTS, KEPT, NO_TIMEOUT, VOLUME_FINALIZER};
 use crate::staging::{abandoned_disk, abandoned_under, assert_is_kept, await_metric, await_no_intent};
+use crate::staging::{bound_volume, stays_kept, stored_intents};
 use crate::staging::{handle, in_mid_call, kept_pvs, reclaim_policy, retain_and_remove, set_policy};
-use crate::staging::{stays_kept, stored_intents};
 use crate::{binary, world};
 
 const METADATA: &[&str] = &["--extra-create-metadata"];
@@ -27,6 +27,15 @@ fn assert_promoted(world: &World, sidecar: &Sidecar) {
     await_metric(sidecar, "csi_provisioner_promoted_volumes_total", &[], 1.0);
     assert_eq!(sidecar.metric("csi_provisioner_recovered_as_retain_total", &[]), Some(0.0));
     await_metric(sidecar, "csi_provisioner_intents", &[], 0.0);
+}
+
+/// Returns once the sidecar watches, so that it sees the next claim being made.
+fn watching(world: &World, flags: &[&str]) -> Sidecar {
+    let sidecar = world.start(flags);
+    bound_volume(world, "witness");
+    world.delete(CLAIM, "witness");
+    world.nothing_left();
+    sidecar
 }
 
 /// Leaves a sidecar that has saved a kept PV and is refused its promotion.
@@ -68,9 +77,8 @@ fn a_volume_is_kept_first_and_promoted_in_one_write() {
 #[test]
 fn a_restarted_sidecar_gets_its_proof_from_a_replay() {
     let world = world_with_class();
+    let sidecar = watching(&world, &[NO_TIMEOUT]);
     world.driver.inject(Call::Create, Fault::MakeThenHang);
-    let sidecar = world.start(&[NO_TIMEOUT]);
-    sidecar.answers("/readyz", 200);
     world.claim("data").create();
     wait("the disk", || world.driver.disk_count() == 1);
     sidecar.kill();
@@ -99,9 +107,8 @@ fn a_claim_that_is_older_than_every_sidecar_has_proof_too() {
 #[test]
 fn without_a_journal_the_running_watches_give_proof() {
     let world = world_with_class();
+    let sidecar = watching(&world, &[FAST_RETRIES, &["--journal=off"]].concat());
     world.driver.inject(Call::Create, Fault::MakeThenFail(Code::Unavailable));
-    let sidecar = world.sidecar().args(FAST_RETRIES).arg("--journal=off").start();
-    sidecar.answers("/readyz", 200);
     world.claim("data").create();
     world.warned("data", "injected fault");
     world.remove(CLAIM, "data");
@@ -171,7 +178,7 @@ fn a_pv_by_hand_that_came_and_went_unseen_may_have_been_any_disk() {
     let sidecar = world.start(&[]);
     let pv = stays_kept(&world);
     let cause = pv.annotation("csi-provisioner/retained-because").unwrap();
-    assert!(cause.contains(&world.name), "the PV that is to blame is not named: {cause}");
+    assert!(cause.contains("by hand"), "{cause}");
     await_metric(&sidecar, "csi_provisioner_kept_volumes", &[("reason", "recovered")], 1.0);
 }
 
@@ -256,8 +263,9 @@ fn a_reused_name_counts_only_if_the_driver_was_told_the_name() {
 fn a_name_needs_sixteen_digits_of_the_uid() {
     for digits in [15, 16] {
         let world = world_with_class();
-        abandoned_under(&world, &[&format!("--volume-name-uuid-length={digits}")]);
-        let sidecar = world.start(&[]);
+        let flag = format!("--volume-name-uuid-length={digits}");
+        abandoned_under(&world, &[&flag]);
+        let sidecar = world.start(&[&flag]);
         if digits == 16 { assert_promoted(&world, &sidecar) } else { drop(stays_kept(&world)) }
     }
 }
@@ -279,17 +287,23 @@ fn a_volume_kept_on_request_binds_to_nothing_and_goes_when_its_policy_says_so() 
 }
 
 #[test]
-fn a_kept_pv_that_someone_has_touched_stays_even_if_the_edit_was_undone() {
-    let world = world_with_class();
-    let (sidecar, volume) = before_promotion(&world);
-    sidecar.kill();
-    for modes in [["ReadOnlyMany"], ["ReadWriteOnce"]] {
-        world.patch(PV, &volume, json!({"spec": {"accessModes": modes}}));
-    }
+fn a_kept_pv_stays_if_it_is_edited_or_was_ever_free_to_be_bound() {
+    for is_undone in [false, true] {
+        let world = world_with_class();
+        let (sidecar, volume) = before_promotion(&world);
+        sidecar.kill();
+        if is_undone {
+            let claim = world.get(PV, &volume).unwrap()["spec"]["claimRef"].take();
+            world.patch(PV, &volume, json!({"spec": {"claimRef": null}}));
+            world.patch(PV, &volume, json!({"spec": {"claimRef": claim}}));
+        } else {
+            world.patch(PV, &volume, json!({"metadata": {"annotations": {"note": "looking into this"}}}));
+        }
 
-    world.admit_updates();
-    world.start(&[]);
-    stays_kept(&world);
+        world.admit_updates();
+        world.start(&[]);
+        stays_kept(&world);
+    }
 }
 
 #[test]
