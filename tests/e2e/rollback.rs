@@ -83,11 +83,13 @@ fn each_deletes_the_others_volumes() {
     world.class().create();
     let old = start_first_release(&world);
     let by_old = bound_volume(&world, "by-old");
+    await_no_intent(&world);
     old.kill();
     let ours = world.start(&[]);
     bound_volume(&world, "by-us");
     world.delete(CLAIM, "by-old");
     world.gone(PV, &by_old);
+    await_no_intent(&world);
     ours.kill();
 
     start_first_release(&world);

@@ -108,10 +108,15 @@ pub fn stays_kept(world: &World) -> Value {
         kept_pvs(world).pop()
     });
     let name = name.name();
-    assert_eq!(world.event(name, "VolumeRecoveredAsRetain")["type"], "Warning");
+    let warning = world.event(name, "VolumeRecoveredAsRetain");
     await_no_intent(world);
     let pv = world.get(PV, name).expect("the kept PV to stay");
     assert_is_kept(&pv);
+    let cause = pv.annotation("csi-provisioner/retained-because").expect("a cause");
+    assert!(
+        warning["type"] == "Warning" && warning["message"].text().contains(cause),
+        "{cause}: {warning:#}"
+    );
     assert!(world.driver.disks().iter().any(|disk| disk.id == handle(&pv)));
     assert_eq!(world.driver.deletes(), []);
     pv

@@ -385,7 +385,7 @@ async fn finish(cx: &Context, uid: &Uid, returned: &Rc<Returned>, began: Instant
             (closing, NOT_OURS)
         }
         Decision::StayKept(pv, lacking) => {
-            (Closing::Final, returned::stay_kept(cx, returned, &pv, &lacking, may_patch).await)
+            (Closing::Final, returned::stay_kept(cx, returned, &pv, &lacking, may_patch).await?)
         }
     };
     request.close(cx, closing);

@@ -161,23 +161,27 @@ pub async fn stay_kept(
     pv: &Pv,
     lacking: &Lacking,
     may_patch: bool,
-) -> Wait {
+) -> Result<Wait, Wait> {
     let noted = pv.metadata.annotation(names::RETAINED_BECAUSE);
     // For a live claim the PV was saved with the whole reason. Otherwise the record was still incomplete then.
     let because =
         noted.filter(|_| *lacking == Lacking::ClaimExists).map_or_else(|| lacking.to_string(), str::to_owned);
     if may_patch && noted != Some(&because) {
         let annotations = vec![(names::RETAINED_BECAUSE, Some(because.clone()))];
-        // The warning says the same, so a failure holds nothing up.
-        _ = cx.clients.api.patch_pv(&pv.metadata, &PvPatch { annotations, ..PvPatch::default() }).await;
+        let outcome =
+            cx.clients.api.patch_pv(&pv.metadata, &PvPatch { annotations, ..PvPatch::default() }).await;
+        // Kubernetes is marking the PV as Released just now. The warning makes up for any other failure.
+        if outcome.is_err_and(|error| error.kind == ErrorKind::Conflict) {
+            return Err(OVERTAKEN.then(Requeue::SOON));
+        }
     }
     report::kept(cx, pv, &because, returned.is_kept.get() || returned.request.opened.is_none());
-    match lacking {
+    Ok(match lacking {
         Lacking::ClaimExists => {
             report::rejected(&returned.volume, &format!("the volume is kept as the PV {}", pv.metadata.name))
         }
         _ => OVERTAKEN,
-    }
+    })
 }
 
 pub async fn delete(cx: &Context, uid: &Uid, returned: &Returned, grounds: Grounds<'_>) -> Result<(), Wait> {
