@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use super::handle::VolumeHandle;
 use super::ownership::Ownership;
+use super::proof::is_provisioned;
 use super::safeguard::Safeguard;
 use crate::model::{Claim, HasReason, Key, Pv, Reason, names};
 
@@ -71,6 +72,14 @@ pub fn has_same_disk(ownership: &Ownership, handles: &[VolumeHandle], other: &Pv
     let theirs = VolumeHandle::of_volume(&ownership.driver, other);
     theirs.is_some_and(|theirs| handles.iter().any(|ours| ours.may_be(&theirs)))
         && ownership.reaches(other) != Ok(false)
+}
+
+/// An in-tree vSphere PV holds a path from the reply's context, and not the id. If the driver made two of them for
+/// two claims, both under policy Delete, it is told of each deletion, as by the Go sidecar.
+pub fn only_share_a_path(pv: &Pv, other: &Pv) -> bool {
+    let is_made_so =
+        |pv: &Pv| pv.spec.source.vsphere_volume.is_some() && is_provisioned(pv) && pv.has_delete_policy();
+    is_made_so(pv) && is_made_so(other)
 }
 
 /// Of the other PVs with a disk, one that still needs it: by choice one that is not Terminating.

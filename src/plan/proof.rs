@@ -366,7 +366,7 @@ fn contents(Pv { metadata, spec, .. }: &Pv) -> u64 {
 }
 
 /// Whether a provisioner made this PV for the claim that it names, so that its id came from the driver.
-fn is_provisioned(pv: &Pv) -> bool {
+pub fn is_provisioned(pv: &Pv) -> bool {
     let meta = &pv.metadata;
     let shortened = meta.name.rsplit('-').next().filter(|end| end.len() >= SHORTEST_TELLING_UID);
     let is_named_after = |uid: &str| {

@@ -108,8 +108,9 @@ pub async fn check(cx: &Context, grounds: Grounds<'_>) -> Result<(), NotDeleted>
         is_fresh = false;
         let mut others = cx.pv_lookup.find(handles.iter().map(|handle| handle.name.clone())).await?.pvs;
         others.retain(|other| {
-            pv.is_none_or(|pv| pv.metadata.name != other.metadata.name)
-                && deletion::has_same_disk(ownership, &handles, other)
+            pv.is_none_or(|pv| {
+                pv.metadata.name != other.metadata.name && !deletion::only_share_a_path(pv, other)
+            }) && deletion::has_same_disk(ownership, &handles, other)
         });
         let mut released = Vec::new();
         for other in others.iter().filter(|other| other.is_released() && other.has_delete_policy()) {

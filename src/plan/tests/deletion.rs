@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{map, record, selector};
 use crate::model::{Claim, Key, NodeAffinity, NodeSelector, Pv, Time, names};
-use crate::plan::deletion::{NotReleased, check_released, has_same_disk, still_needed_by};
+use crate::plan::deletion::{NotReleased, check_released, has_same_disk, only_share_a_path, still_needed_by};
 use crate::plan::handle::VolumeHandle;
 use crate::plan::ownership::Ownership;
 
@@ -64,4 +64,20 @@ fn equal_ids_are_different_disks_only_on_another_node_of_a_node_deployment() {
     assert!(!has_same_disk(&on_node("a"), &handles, &other));
     assert!(has_same_disk(&on_node("b"), &handles, &other));
     assert!(has_same_disk(&Ownership::new(DRIVER, None, None), &handles, &other));
+}
+
+#[test]
+fn a_vsphere_path_is_shared_unless_the_driver_made_both_pvs_under_delete() {
+    let made = |name: &str, policy| {
+        let mut pv = pv(name, policy, "Bound", "1234abcd");
+        pv.metadata.annotations.insert(names::PROVISIONED_BY.into(), "kubernetes.io/vsphere-volume".into());
+        pv.spec.source = record(json!({"vsphereVolume": {"volumePath": "[ds] a.vmdk"}}));
+        pv
+    };
+    let ours = made("pvc-1234abcd", "Delete");
+    assert!(only_share_a_path(&ours, &made("other-1234abcd", "Delete")));
+    assert!(!only_share_a_path(&ours, &made("other-1234abcd", "Retain")));
+    assert!(!only_share_a_path(&ours, &made("import", "Delete")));
+    let csi = Pv { spec: pv("", "Delete", "", "1234abcd").spec, ..ours };
+    assert!(!only_share_a_path(&csi, &csi));
 }
