@@ -97,9 +97,8 @@ impl Entries {
 
     pub fn close(&mut self, id: &IntentId, closing: Closing, due: Instant) {
         match self.map.get_mut(id) {
-            Some(entry) if entry.may_be_made_again(closing) => {
-                self.notices.push(Notice::Adopted(entry.record.intent.clone()));
-            }
+            // The caller finds it still open, and repeats the request after its backoff.
+            Some(entry) if entry.may_be_made_again(closing) => {}
             Some(entry) if entry.page.is_some() => entry.closing = Some((closing, due)),
             _ => self.remove(id),
         }
@@ -165,7 +164,10 @@ impl Entries {
         let present: BTreeSet<IntentId> = records.iter().map(IntentId::of).collect();
         let mut ended = Vec::new();
         for (id, entry) in &mut self.map {
-            entry.needs_rewrite &= !(source == PageSource::Written && present.contains(id));
+            // The other pod has now been shown that we are at work, and must write again before it sends again.
+            if entry.needs_rewrite && source == PageSource::Written && present.contains(id) {
+                (entry.needs_rewrite, entry.other_writer) = (false, false);
+            }
             if entry.page != Some(page) || present.contains(id) {
                 continue;
             }

@@ -15,6 +15,16 @@ const LONGEST_PLAIN: usize = 4096;
 /// Far above anything that we write. It bounds what a forged page can make us allocate.
 const LONGEST_UNPACKED: u64 = 16 << 20;
 
+#[derive(Debug, thiserror::Error)]
+pub enum UnpackError {
+    #[error(transparent)]
+    Base64(#[from] base64::DecodeError),
+    #[error(transparent)]
+    Deflate(#[from] std::io::Error),
+    #[error(transparent)]
+    Json(#[from] serde_json::Error),
+}
+
 pub fn pack(value: &impl Serialize) -> String {
     let json = serde_json::to_string(value).unwrap_or_default();
     if json.len() <= LONGEST_PLAIN {
@@ -28,13 +38,13 @@ pub fn pack(value: &impl Serialize) -> String {
     }
 }
 
-pub fn unpack<T: DeserializeOwned>(text: &str) -> Result<T, String> {
+pub fn unpack<T: DeserializeOwned>(text: &str) -> Result<T, UnpackError> {
     let Some(encoded) = text.strip_prefix(PREFIX) else {
-        return serde_json::from_str(text).map_err(|error| error.to_string());
+        return Ok(serde_json::from_str(text)?);
     };
-    let compressed = STANDARD.decode(encoded).map_err(|error| error.to_string())?;
+    let compressed = STANDARD.decode(encoded)?;
     let mut json = Vec::new();
     let mut decoder = DeflateDecoder::new(compressed.as_slice()).take(LONGEST_UNPACKED);
-    decoder.read_to_end(&mut json).map_err(|error| error.to_string())?;
-    serde_json::from_slice(&json).map_err(|error| error.to_string())
+    decoder.read_to_end(&mut json)?;
+    Ok(serde_json::from_slice(&json)?)
 }

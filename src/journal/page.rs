@@ -171,13 +171,16 @@ impl Record {
 impl Page {
     /// The caller checks that `header.owner` is the one that it expects.
     pub fn read(lease: &Lease) -> Result<Self, Unusable> {
-        Self::read_annotations(annotations_of(lease)?).map_err(Unusable::Corrupt)
+        Self::read_annotations(annotations_of(lease)?)
     }
 
-    fn read_annotations(annotations: &Map) -> Result<Self, String> {
+    fn read_annotations(annotations: &Map) -> Result<Self, Unusable> {
         let header: Header = field(annotations, HEADER_KEY)?;
         if header.pages > MOST_PAGES {
-            return Err(format!("it counts {} pages, and the limit is {MOST_PAGES}", header.pages));
+            return Err(Unusable::Corrupt(format!(
+                "it counts {} pages, and the limit is {MOST_PAGES}",
+                header.pages
+            )));
         }
         let mut lists: BTreeMap<String, Rc<PackedSegments>> = BTreeMap::new();
         let mut records = Vec::new();
@@ -189,10 +192,10 @@ impl Page {
                     None => Rc::new(read_segments(annotations, &digest)?),
                 };
                 if first >= list.terms.len() {
-                    return Err(format!(
+                    return Err(Unusable::Corrupt(format!(
                         "the intent for {} prefers a segment that is not listed",
                         stored.intent.volume
-                    ));
+                    )));
                 }
                 Rc::make_mut(&mut stored.intent).placement =
                     Some(TopologyRequirement { requisite: list.terms.clone(), first });
@@ -234,12 +237,12 @@ pub(super) fn annotations_of(lease: &Lease) -> Result<&Map, Unusable> {
     }
 }
 
-fn field<T: serde::de::DeserializeOwned>(annotations: &Map, key: &str) -> Result<T, String> {
-    let text = annotations.get(key).ok_or_else(|| format!("{key} is missing"))?;
-    unpack(text).map_err(|error| format!("{key}: {error}"))
+fn field<T: serde::de::DeserializeOwned>(annotations: &Map, key: &str) -> Result<T, Unusable> {
+    let text = annotations.get(key).ok_or_else(|| Unusable::Corrupt(format!("{key} is missing")))?;
+    unpack(text).map_err(|error| Unusable::Corrupt(format!("{key}: {error}")))
 }
 
-fn read_segments(annotations: &Map, digest: &str) -> Result<PackedSegments, String> {
+fn read_segments(annotations: &Map, digest: &str) -> Result<PackedSegments, Unusable> {
     let key = format!("{SEGMENTS_PREFIX}{digest}");
     let terms = field(annotations, &key)?;
     Ok(PackedSegments {

@@ -296,6 +296,12 @@ fn an_intent_stays_open_if_another_pod_took_it_up_while_its_volume_was_being_del
 
     author.entries.close(&id, Closing::Deleted, Instant::now());
     assert!(author.entries.get_open(&id).is_some());
+
+    // Or a rejected volume would be made and deleted for ever.
+    author.entries.get_mut(&id).unwrap().needs_rewrite = true;
+    settle(&mut author, &mut pages);
+    author.entries.close(&id, Closing::Deleted, Instant::now());
+    assert!(author.entries.get_open(&id).is_none());
 }
 
 #[test]

@@ -67,11 +67,15 @@ pub fn check_released(pv: &Pv, claim: Option<&Claim>) -> Result<(), NotReleased>
     }
 }
 
-/// In any spelling that we know. Equal ids are different disks only on different nodes of a node deployment.
+/// In any spelling that we know.
+pub fn has_handle(ownership: &Ownership, handles: &[VolumeHandle], pv: &Pv) -> bool {
+    VolumeHandle::of_volume(&ownership.driver, pv)
+        .is_some_and(|theirs| handles.iter().any(|ours| ours.may_be(&theirs)))
+}
+
+/// Equal ids are different disks only on different nodes of a node deployment.
 pub fn has_same_disk(ownership: &Ownership, handles: &[VolumeHandle], other: &Pv) -> bool {
-    let theirs = VolumeHandle::of_volume(&ownership.driver, other);
-    theirs.is_some_and(|theirs| handles.iter().any(|ours| ours.may_be(&theirs)))
-        && ownership.reaches(other) != Ok(false)
+    has_handle(ownership, handles, other) && ownership.reaches(other) != Ok(false)
 }
 
 /// An in-tree vSphere PV holds a path from the reply's context, and not the id. If the driver made two of them for

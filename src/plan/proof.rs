@@ -278,6 +278,25 @@ impl History {
         }
     }
 
+    /// Nothing seen since the claim was created suggests that a pod has used the volume. That alone is no proof.
+    pub fn check_unused(&self, intent: &Intent, handles: &[VolumeHandle]) -> Result<(), Lacking> {
+        let uid = &intent.claim_uid;
+        let created = self.seen(Fact::ClaimAdded(uid, &intent.claim));
+        let happened =
+            |fact| self.seen(fact).zip(created).is_some_and(|(version, created)| version > created);
+
+        // Binding cannot be undone, so a claim that ended unbound was never used by a pod.
+        let was_bound = self.saw_claim_deleted(uid) && self.deleted_unbound(uid).is_none();
+        require(!was_bound, Safeguard::ClaimUnused, Lacking::ClaimBound)?;
+        require(!happened(Fact::PvByHand), Safeguard::PvsByHand, Lacking::PvByHand)?;
+        let had_pv = happened(Fact::PvName(&intent.volume))
+            || handles.iter().any(|handle| happened(Fact::Handle(&handle.name)));
+        require(!had_pv, Safeguard::OtherPvs, Lacking::OtherPv)?;
+        let is_reused = names_claim(intent) && happened(Fact::ClaimName(&intent.claim));
+        require(!is_reused, Safeguard::NameReused, Lacking::NameReused)?;
+        require(!happened(Fact::Undecodable), Safeguard::WholeRecord, Lacking::Undecodable)
+    }
+
     /// `newest_pv` is the latest version of any PV in a consistent list, which the record must reach too.
     /// `Lacking::Gap` comes last, since only that may change as more events arrive.
     pub fn prove(
@@ -287,25 +306,9 @@ impl History {
         until: Until,
         newest_pv: Version,
     ) -> Result<(), Lacking> {
+        self.check_unused(intent, &volume.handles)?;
         let uid = &intent.claim_uid;
         let created = self.seen(Fact::ClaimAdded(uid, &intent.claim));
-        let happened =
-            |fact| self.seen(fact).zip(created).is_some_and(|(version, created)| version > created);
-        let require = |holds: bool, safeguard: Safeguard, lacking| {
-            if holds || !safeguard.is_on() { Ok(()) } else { Err(lacking) }
-        };
-
-        // Binding cannot be undone, so a claim that ended unbound was never used by a pod.
-        let was_bound = self.saw_claim_deleted(uid) && self.deleted_unbound(uid).is_none();
-        require(!was_bound, Safeguard::ClaimUnused, Lacking::ClaimBound)?;
-        require(!happened(Fact::PvByHand), Safeguard::PvsByHand, Lacking::PvByHand)?;
-        let had_pv = happened(Fact::PvName(&intent.volume))
-            || volume.handles.iter().any(|handle| happened(Fact::Handle(&handle.name)));
-        require(!had_pv, Safeguard::OtherPvs, Lacking::OtherPv)?;
-        let is_reused = intent.extra_metadata && happened(Fact::ClaimName(&intent.claim));
-        require(!is_reused, Safeguard::NameReused, Lacking::NameReused)?;
-        require(!happened(Fact::Undecodable), Safeguard::WholeRecord, Lacking::Undecodable)?;
-
         let (claim_end, pv_end) = match until {
             Until::Kept(pv) => {
                 let deleted = self.seen(Fact::ClaimDeleted(uid));
@@ -324,15 +327,30 @@ impl History {
     }
 }
 
+fn require(holds: bool, safeguard: Safeguard, lacking: Lacking) -> Result<(), Lacking> {
+    if holds || !safeguard.is_on() { Ok(()) } else { Err(lacking) }
+}
+
+/// The request told the driver its claim's name, or came with a Secret that was chosen by it.
+pub fn names_claim(intent: &Intent) -> bool {
+    let secret = intent.secrets.provisioner.as_ref();
+    intent.extra_metadata || secret.is_some_and(|secret| has_word(&secret.name, &intent.claim.name))
+}
+
 /// The part of the proof that needs no record: by its name and its id, the disk can only be this claim's.
 pub fn check_name(intent: &Intent, volume: &CreatedVolume, naming: &Naming) -> Result<(), Lacking> {
     let is_unique = intent.volume == naming.volume(&intent.claim_uid)
         && naming.uid_length.is_none_or(|digits| digits >= FEWEST_UID_DIGITS);
     let context = volume.context.iter().filter(|(key, _)| !key.starts_with("csi.storage.k8s.io/"));
     let mut texts = context.map(|(_, value)| value).chain([&volume.id]);
-    let names_claim =
+    let secret = intent.secrets.provisioner.as_ref();
+    let may_know_claim = names_claim(intent)
+        || secret.is_some_and(|it| {
+            it.namespace == intent.claim.namespace || has_word(&it.name, &intent.claim.namespace)
+        });
+    let has_name =
         |text: &String| has_word(text, &intent.claim.name) || has_word(text, &intent.claim.namespace);
-    match (is_unique, intent.extra_metadata && texts.any(names_claim)) {
+    match (is_unique, may_know_claim && texts.any(has_name)) {
         _ if !Safeguard::NameInId.is_on() => Ok(()),
         (false, _) => Err(Lacking::NameNotUnique),
         (_, true) => Err(Lacking::NameInId),

@@ -2,15 +2,15 @@
 
 use std::rc::Rc;
 
-use super::deletion::has_same_disk;
+use super::deletion::{has_handle, has_same_disk};
 use super::intent::Intent;
 use super::ownership::Ownership;
 use super::proof::{self, History, Lacking, Until, Version};
 use super::safeguard::Safeguard;
 use super::volume::CreatedVolume;
-use super::{parameters, secrets, topology};
-use crate::model::config::{Config, RecoveredVolumes};
-use crate::model::{AllowedTerm, Claim, Class, Key, Pv};
+use super::{parameters, secrets, source, topology};
+use crate::model::config::{Config, Naming, RecoveredVolumes};
+use crate::model::{AllowedTerm, Claim, Class, Key, Pv, quantity};
 
 /// All that the decision rests on. A read that fails gives no `Facts`, and so no decision.
 pub struct Facts<'a> {
@@ -51,10 +51,17 @@ pub fn decide(facts: &Facts) -> Decision {
     let waiting = facts.claim.filter(|claim| is_waiting(claim, intent));
     let spare_name = volume.spare_name(facts.ownership.node.as_deref());
     let is_name_taken = pvs.iter().any(|pv| pv.metadata.name == intent.volume);
-    let is_ours =
-        |pv: &&Rc<Pv>| proof::is_kept(pv) && [&intent.volume, &spare_name].contains(&&pv.metadata.name);
-    let (kept, others): (Vec<_>, Vec<_>) =
-        pvs.iter().filter(|pv| has_same_disk(facts.ownership, &volume.handles, pv)).partition(is_ours);
+    // By who made it, and not by its affinity, which the driver may have put outside this node.
+    let is_ours = |pv: &&Rc<Pv>| {
+        let has_name = [&intent.volume, &spare_name].contains(&&pv.metadata.name);
+        let is_local = match pv.spec.source.csi {
+            Some(_) => !facts.ownership.made_by_another_node(pv),
+            None => facts.ownership.reaches(pv) != Ok(false),
+        };
+        proof::is_kept(pv) && has_name && has_handle(facts.ownership, &volume.handles, pv) && is_local
+    };
+    let (kept, mut others): (Vec<_>, Vec<_>) = pvs.iter().partition(is_ours);
+    others.retain(|pv| has_same_disk(facts.ownership, &volume.handles, pv));
 
     if waiting.is_some() && volume.rejection.is_none() && !is_name_taken {
         return Decision::Save;
@@ -96,17 +103,57 @@ fn prove(facts: &Facts, until: Option<Until>) -> Result<(), Lacking> {
     }
     intent.since.ok_or(Lacking::NoVersion)?;
     proof::check_name(intent, volume, &config.naming)?;
-    let is_for_that_name = |pv: &Rc<Pv>| {
-        let is_own = matches!(until, Some(Until::Kept(kept)) if kept.metadata.name == pv.metadata.name);
-        !is_own
-            && pv.spec.claim_ref.as_ref().is_some_and(|it| Key::new(&it.namespace, &it.name) == intent.claim)
-    };
-    let is_reused = facts.claim.is_some_and(|claim| claim.metadata.uid != intent.claim_uid)
-        || facts.pvs.iter().any(is_for_that_name);
-    if intent.extra_metadata && is_reused && Safeguard::NameReused.is_on() {
-        return Err(Lacking::NameReused);
-    }
+    let is_own = |pv: &Pv| matches!(until, Some(Until::Kept(kept)) if kept.metadata.name == pv.metadata.name);
+    check_name_not_reused(intent, facts.claim, facts.pvs.iter().filter(|pv| !is_own(pv)))?;
     facts.history.prove(intent, volume, until.ok_or(Lacking::Gap)?, facts.newest_pv)
+}
+
+/// `claim` and `pvs` are those that exist now.
+fn check_name_not_reused<'a>(
+    intent: &Intent,
+    claim: Option<&Claim>,
+    mut pvs: impl Iterator<Item = &'a Rc<Pv>>,
+) -> Result<(), Lacking> {
+    let is_for_that_name = |pv: &Rc<Pv>| {
+        pv.spec.claim_ref.as_ref().is_some_and(|it| Key::new(&it.namespace, &it.name) == intent.claim)
+    };
+    let is_reused =
+        claim.is_some_and(|claim| claim.metadata.uid != intent.claim_uid) || pvs.any(is_for_that_name);
+    if proof::names_claim(intent) && is_reused && Safeguard::NameReused.is_on() {
+        Err(Lacking::NameReused)
+    } else {
+        Ok(())
+    }
+}
+
+/// Some drivers copy the data source again on every call, over whatever the volume holds. So once its claim has stopped
+/// waiting, a request with a source is repeated only if nothing can have used the volume.
+/// `recovered_under`: how volumes are named, if another process opened the intent, which may then be forged.
+pub fn check_copy(
+    intent: &Intent,
+    recovered_under: Option<&Naming>,
+    claim: Option<&Claim>,
+    pvs: &[Rc<Pv>],
+    history: &History,
+) -> Result<(), Lacking> {
+    if claim.is_some_and(|claim| claim.metadata.uid == intent.claim_uid) {
+        return Err(Lacking::ClaimBound);
+    }
+    if recovered_under.is_some_and(|naming| intent.volume != naming.volume(&intent.claim_uid)) {
+        return Err(Lacking::NameNotUnique);
+    }
+    let others =
+        || pvs.iter().filter(|pv| !(proof::is_kept(pv) && pv.metadata.name.starts_with(&intent.volume)));
+    if others().any(|pv| pv.metadata.name == intent.volume) {
+        return Err(Lacking::OtherPv);
+    }
+    check_name_not_reused(intent, claim, others())?;
+    history.check_unused(intent, &[])?;
+    let is_whole = history
+        .since(&intent.claim_uid, &intent.claim)
+        .and(history.deleted_unbound(&intent.claim_uid))
+        .is_some();
+    if is_whole || recovered_under.is_none() { Ok(()) } else { Err(Lacking::Gap) }
 }
 
 /// Delete only if the class said so when the intent was opened and, if it exists, says so now.
@@ -126,6 +173,8 @@ pub enum Difference {
     Node,
     #[error("volumes are now named in another way")]
     VolumeName,
+    #[error("it is not what its claim asks for")]
+    Claim,
     #[error("its claim names another attributes class")]
     AttributesClass,
     #[error("its storageclass now has another provisioner")]
@@ -138,13 +187,19 @@ pub enum Difference {
     Options,
 }
 
-/// The name is compared too, so that a forged intent cannot hand a claim another's volume.
+/// Also what no claim can change, so that a forged intent cannot hand a claim another's volume, class or source.
 pub fn differs_from_claim(intent: &Intent, claim: &Claim, config: &Config) -> Option<Difference> {
     let attributes_class = claim.attributes_class().filter(|_| config.gates.attributes_class);
+    let is_as_asked = intent.claim == claim.metadata.key()
+        && intent.class == claim.class_name()
+        && (&intent.access_modes, intent.block) == (&claim.spec.access_modes, claim.is_block())
+        && claim.requested_storage().map_or(Ok(0), quantity::parse) == Ok(intent.bytes)
+        && intent.source() == source::used_by(claim).as_ref();
     let differences = [
-        (intent.node.as_deref() != claim.selected_node(), Difference::Node),
         (intent.volume != config.naming.volume(&claim.metadata.uid), Difference::VolumeName),
+        (!is_as_asked, Difference::Claim),
         (intent.attributes_class.as_deref() != attributes_class, Difference::AttributesClass),
+        (intent.node.as_deref() != claim.selected_node(), Difference::Node),
     ];
     differences.into_iter().find_map(|(differs, difference)| differs.then_some(difference))
 }

@@ -261,6 +261,52 @@ fn abandoned_clone(world: &World) -> Sidecar {
     sidecar
 }
 
+/// Some drivers copy again on every call, into a folder that is named after the claim.
+#[test]
+fn a_deleted_claims_copy_is_not_repeated_once_a_new_claim_has_its_name() {
+    let world = world();
+    world.driver.enable(Capability::CloneVolume);
+    world.class().create();
+    let sidecar = world.start(&["--extra-create-metadata"]);
+    bound_volume(&world, "original");
+    world.driver.inject(Call::Create, Fault::MakeThenHang);
+    let volume = format!("pvc-{}", world.claim("data").source(CLAIM, "original").create().uid());
+    wait("the clone", || world.driver.disk_count() == 2);
+    sidecar.kill();
+    world.remove(CLAIM, "data");
+    world.driver.heal();
+    world.claim("data").create();
+
+    world.start(&["--extra-create-metadata"]);
+    await_unconfirmed(&world, &volume);
+    assert_eq!(world.driver.creates().iter().filter(|call| call.name == volume).count(), 1);
+}
+
+#[test]
+fn a_corrected_annotation_supersedes_a_request_whose_secret_it_named() {
+    let world = world();
+    for name in ["wrong", "right"] {
+        world.secret(name, &[("password", name)]);
+    }
+    let class =
+        world.class().parameter("csi.storage.k8s.io/provisioner-secret-name", "${pvc.annotations['login']}");
+    class.parameter("csi.storage.k8s.io/provisioner-secret-namespace", &world.name).create();
+    world.driver.inject(Call::Create, Fault::MakeThenFail(Code::DeadlineExceeded));
+    let sidecar = world.start(FAST_RETRIES);
+    world.claim("data").create();
+    let name_secret =
+        |name: &str| world.patch(CLAIM, "data", json!({"metadata": {"annotations": {"login": name}}}));
+    name_secret("wrong");
+    world.warned("data", "injected fault");
+    name_secret("right");
+    await_superseded(&world);
+
+    world.driver.heal();
+    world.bound("data");
+    assert_eq!(world.driver.creates().pop().unwrap().secrets["password"], "right");
+    assert_all_accounted_for(&world, &sidecar);
+}
+
 #[test]
 fn a_deleted_claims_request_lets_its_source_go_once_it_is_parked() {
     let world = world();

@@ -9,11 +9,11 @@ use crate::cluster::watcher::Watcher;
 use crate::controller::context::{Context, FoundPvs, Trigger, Wait};
 use crate::driver::Connection;
 use crate::model::{AttributesClass, Claim, Class, Key, Map, Pv, Reason, Secret, digest};
+use crate::plan::handle::VolumeHandle;
 use crate::plan::intent::{Intent, Parameters};
 use crate::plan::ownership::assigned_node;
 use crate::plan::source::Content;
 use crate::plan::topology::{self, Nodes, TopologyInputs, TopologyRequirement};
-use crate::plan::volume::CreatedVolume;
 use crate::plan::{parameters, recovery, secrets};
 use crate::runtime::Requeue;
 
@@ -104,9 +104,7 @@ pub async fn prepare(
     purpose: Purpose,
 ) -> Result<Prepared, Wait> {
     let class = cx.clients.ownership.translate(class)?;
-    if class.parameters.values().any(|value| value.contains("${pvc.annotations")) {
-        cx.claims.wake_on(uid, Trigger::Annotations(digest(uid)));
-    }
+    reads_annotations(cx, uid, &class);
     let mut intent = Intent::draft(&cx.clients.config, &cx.clients.capabilities, claim, &class)?;
     if let Content::From(from) = content {
         let (content, checked) = source::read(cx, uid, claim, from).await?;
@@ -123,6 +121,15 @@ pub async fn prepare(
     intent.digest = intent.request_digest(&parameters);
     let cautions = cautions(cx, claim, &class, &intent);
     Ok(Prepared { intent, parameters, secret, cautions })
+}
+
+/// Whether the class has a template that does. If so, a change to them wakes the claim.
+pub fn reads_annotations(cx: &Context, uid: &Uid, class: &Class) -> bool {
+    let reads = class.parameters.values().any(|value| value.contains("${pvc.annotations"));
+    if reads {
+        cx.claims.wake_on(uid, Trigger::Annotations(digest(uid)));
+    }
+    reads
 }
 
 fn place(
@@ -242,9 +249,9 @@ pub async fn fresh_pv(cx: &Context, uid: &Uid, name: &str) -> Result<Option<Pv>,
 }
 
 /// The PVs with one of the volume's names or handles, or for a claim of its claim's name.
-pub async fn related_pvs(cx: &Context, intent: &Intent, volume: &CreatedVolume) -> Result<FoundPvs, Wait> {
+pub async fn related_pvs(cx: &Context, intent: &Intent, handles: &[VolumeHandle]) -> Result<FoundPvs, Wait> {
     let names = [intent.volume.clone(), intent.claim.to_string()];
-    let found = cx.pv_lookup.find(volume.handles.iter().map(|handle| handle.name.clone()).chain(names)).await;
+    let found = cx.pv_lookup.find(handles.iter().map(|handle| handle.name.clone()).chain(names)).await;
     found.map_err(|error| {
         Wait::api(format_args!("cannot tell whether a PV has volume {}", intent.volume), &error)
     })

@@ -21,10 +21,10 @@ use crate::journal::page::{IntentStatus, Record};
 use crate::journal::{Closing, IntentId};
 use crate::model::{CallError, Claim, Class, Pv, Reason, Secret, digest};
 use crate::plan::intent::{Intent, Parameters};
-use crate::plan::proof::{self, OLDEST};
+use crate::plan::proof::{self, Lacking, OLDEST};
 use crate::plan::recovery::{self, Difference};
-use crate::plan::topology;
 use crate::plan::volume::CreatedVolume;
+use crate::plan::{secrets, topology};
 use crate::runtime::Requeue;
 
 /// For a replay to show that an intent's PV has been and gone, which saves making its volume again.
@@ -98,7 +98,10 @@ impl Request {
 
 impl Requests {
     fn get(&self, record: &Record) -> Option<Rc<Request>> {
-        self.known.iter().find(|request| request.id == IntentId::of(record)).cloned()
+        self.known
+            .iter()
+            .find(|request| request.id == IntentId::of(record) && request.intent == record.intent)
+            .cloned()
     }
 
     pub fn any_intent(&self) -> Option<Rc<Intent>> {
@@ -201,10 +204,20 @@ pub async fn difference(
     let class = inputs::class(cx, uid, &intent.class)?;
     let basis = class.clone().map(|class| (class, claim.selected_node().map(str::to_owned)));
     let is_same_basis = request.as_ref().is_some_and(|request| *request.basis.borrow() == basis);
+    let is_gone_back_to = request.as_ref().is_some_and(|request| request.is_gone_back_to.get());
     match recovery::differs_from_claim(intent, &claim, config) {
-        Some(Difference::Node) if is_same_basis => {}
+        Some(Difference::Node | Difference::AttributesClass) if is_same_basis && is_gone_back_to => {}
         Some(difference) => return Ok(Some(difference)),
+        None if !cx.clients.ownership.wants(&claim) => return Ok(Some(Difference::Claim)),
         None => {}
+    }
+    // A template can take the Secret's name from the claim's annotations.
+    if let Some(class) =
+        class.as_ref().filter(|it| !is_gone_back_to && inputs::reads_annotations(cx, uid, it))
+        && secrets::resolve(&class.parameters, &intent.volume, &claim.metadata)
+            .is_ok_and(|now| now != intent.secrets)
+    {
+        return Ok(Some(Difference::Secrets));
     }
     let Some(class) = class.filter(|_| !is_same_basis) else { return Ok(None) };
     let Ok(class) = cx.clients.ownership.translate(&class) else { return Ok(Some(Difference::Parameters)) };
@@ -221,6 +234,27 @@ pub async fn difference(
         Err(wait) if !wait.reason.is_invalid() => Ok(None),
         _ => Ok(Some(Difference::Parameters)),
     }
+}
+
+/// Why a request with a data source must not be repeated, if its claim has stopped waiting.
+pub async fn may_overwrite(
+    cx: &Context,
+    uid: &Uid,
+    record: &Record,
+    requests: &Requests,
+) -> Result<Option<Lacking>, Wait> {
+    let intent = &record.intent;
+    if intent.content.is_none() || cx.wanted_claim(uid).is_some() {
+        return Ok(None);
+    }
+    let claim = inputs::fresh_claim(cx, intent).await?;
+    if claim.as_ref().is_some_and(|claim| recovery::is_waiting(claim, intent)) {
+        return Ok(None);
+    }
+    let found = inputs::related_pvs(cx, intent, &[]).await?;
+    let is_recovered = requests.get(record).is_none_or(|request| request.opened.is_none());
+    let recovered_under = is_recovered.then_some(&cx.clients.config.naming);
+    Ok(recovery::check_copy(intent, recovered_under, claim.as_ref(), &found.pvs, &cx.history.borrow()).err())
 }
 
 pub fn supersede(cx: &Context, record: &Record, difference: Difference) {
@@ -263,7 +297,10 @@ pub async fn go_back(
 ) -> Option<Rc<Request>> {
     let is_earlier = |it: &&Record| {
         !it.status.is_current()
-            && it.intent.volume == request.intent.volume
+            && cx.wanted_claim(uid).is_some_and(|claim| {
+                let difference = recovery::differs_from_claim(&it.intent, &claim, &cx.clients.config);
+                matches!(difference, None | Some(Difference::Node | Difference::AttributesClass))
+            })
             && it.intent.digest != request.intent.digest
     };
     if request.is_gone_back_to.get() {
@@ -277,7 +314,8 @@ pub async fn go_back(
             request.close(cx, Closing::NothingMade);
         }
         earlier.is_gone_back_to.set(true);
-        earlier.basis.replace(request.basis.borrow().clone());
+        let basis = request.basis.borrow().clone();
+        earlier.basis.replace(basis);
         cx.journal.update(&earlier.id, |status| (status.superseded, status.refused) = (false, false));
         info!(
             volume = request.intent.volume,

@@ -218,6 +218,14 @@ async fn recover(cx: &Context, uid: &Uid, id: &IntentId, requests: &mut Requests
     }
     intents::park_if_crashing(cx, uid, &record, requests)?;
     let request = intents::resume(cx, uid, &record, requests).await?;
+    if let Some(lacking) = intents::may_overwrite(cx, uid, &record, requests).await? {
+        intents::mark_unconfirmed(
+            cx,
+            id,
+            &format!("asking for a copy again could overwrite data, as {lacking}"),
+        );
+        return Ok(Stage::Check);
+    }
     Ok(Stage::Record(request))
 }
 

@@ -13,6 +13,7 @@ use crate::controller::context::delete::{self, Grounds, NotDeleted};
 use crate::controller::context::{Context, FoundPvs, Trigger, Wait, history};
 use crate::journal::Closing;
 use crate::model::{Pv, PvPatch, Reason, names};
+use crate::plan::deletion;
 use crate::plan::proof::Lacking;
 use crate::plan::recovery::{self, Decision, Facts};
 use crate::plan::volume::{self, CreatedVolume};
@@ -68,7 +69,7 @@ pub async fn decide(cx: &Context, uid: &Uid, returned: &Returned, is_quick: bool
         true => FoundPvs::default(),
         false => {
             cx.replays.ask();
-            let found = inputs::related_pvs(cx, intent, volume).await?;
+            let found = inputs::related_pvs(cx, intent, &volume.handles).await?;
             history::await_pv_version(cx, found.newest).await;
             found
         }
@@ -88,7 +89,9 @@ pub async fn decide(cx: &Context, uid: &Uid, returned: &Returned, is_quick: bool
         // Our own write has landed unanswered, and the PV has since gone its way.
         Decision::Keep { .. } if returned.may_have_pv.get() && !is_waiting => {
             match cx.replays.seen_pv(intent) {
-                Some(pv) if cx.clients.ownership.fulfils(&pv, intent) => return Ok(Decision::HasPv(pv)),
+                Some(pv) if deletion::has_same_disk(&cx.clients.ownership, &volume.handles, &pv) => {
+                    return Ok(Decision::HasPv(pv));
+                }
                 _ => false,
             }
         }

@@ -4,6 +4,7 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
+use std::time::Duration;
 
 use tonic::Code;
 
@@ -17,10 +18,14 @@ use crate::plan::safeguard::Safeguard;
 use crate::plan::volume::CreatedVolume;
 use crate::plan::{outcome, proof};
 
+/// A watch can stall unnoticed. On the first call it is trusted for as long as bookmarks are apart; on a retry, while
+/// an operator may be rescuing the disk, only if it has just spoken.
+const LONGEST_SILENCE: [Duration; 2] = [Duration::from_secs(75), Duration::from_secs(2)];
+
 #[derive(Clone, Copy)]
 pub enum Grounds<'a> {
     /// The PV is Released under policy Delete. `is_fresh`: no request has been made since it was read.
-    Released { pv: &'a Pv, id: &'a str, is_fresh: bool },
+    Released { pv: &'a Pv, id: &'a str, is_fresh: bool, is_retry: bool },
     /// `recovery::decide` said `Promote` for this kept PV, the class's policy is Delete, and we may not patch PVs.
     Proved { pv: &'a Pv, volume: &'a CreatedVolume },
     /// `recovery::decide` said `DeleteRejected`.
@@ -104,7 +109,7 @@ pub async fn check(cx: &Context, grounds: Grounds<'_>) -> Result<(), NotDeleted>
     }
 
     // 2. No other PV needs the disk.
-    if !matches!(grounds, Grounds::Released { pv, .. } if is_known_alone(cx, pv)) {
+    if !matches!(grounds, Grounds::Released { pv, is_retry, .. } if is_known_alone(cx, pv, is_retry)) {
         is_fresh = false;
         let mut others = cx.pv_lookup.find(handles.iter().map(|handle| handle.name.clone())).await?.pvs;
         others.retain(|other| {
@@ -150,9 +155,14 @@ async fn check_released(cx: &Context, pv: &Pv) -> ApiResult<Result<(), NotReleas
 }
 
 /// The cache holds every PV up to this one's version, and none of them has its disk. That saves a list.
-fn is_known_alone(cx: &Context, pv: &Pv) -> bool {
+fn is_known_alone(cx: &Context, pv: &Pv, is_retry: bool) -> bool {
     let has_reached = |version| cx.history.borrow().has_reached(Kind::Pv, version);
     cx.watchers.volumes.is_complete()
+        && cx
+            .watchers
+            .volumes
+            .silence()
+            .is_some_and(|silence| silence < LONGEST_SILENCE[usize::from(is_retry)])
         && proof::version(&pv.metadata.resource_version).is_some_and(has_reached)
         && !cx.cache.borrow().volumes.may_share_its_disk(pv, &cx.clients.capabilities.name)
 }

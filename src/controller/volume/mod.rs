@@ -33,6 +33,7 @@ struct State {
     /// Another PV may take the name, and inherits none of the rest.
     uid: String,
     attached_since: Option<Instant>,
+    has_tried: bool,
     /// A DeleteVolume has gone unanswered.
     may_be_deleted: Cell<bool>,
     /// The volume is deleted, or left to another PV. Only the PV remains to be removed.
@@ -72,8 +73,12 @@ async fn reclaim(cx: &Context, name: &Rc<str>, pv: &Pv, state: &mut State) -> Re
     let began = Instant::now();
     if !state.is_volume_done {
         let (id, credentials) = prepare(cx, name, pv, state).await?;
-        let grounds =
-            Grounds::Released { pv, id: &id, is_fresh: matches!(credentials, Credentials::NotNeeded) };
+        let grounds = Grounds::Released {
+            pv,
+            id: &id,
+            is_fresh: matches!(credentials, Credentials::NotNeeded),
+            is_retry: std::mem::replace(&mut state.has_tried, true),
+        };
         match delete::delete_volume(cx, grounds, &credentials.secret(), &state.may_be_deleted).await {
             Ok(deleted) => report::volume_deleted(cx, pv, &id, &credentials, deleted == Deleted::NotFound),
             // That PV is about to go without its disk, so ours must stay to track it.
@@ -205,11 +210,15 @@ pub async fn dry_run(cx: &Context, name: Rc<str>) -> DryRun {
         let is_due = |pv: &Pv| deletion::action(&cx.clients.ownership, pv) == Some(Action::Delete);
         let Some(pv) = inputs::pv(cx, &name).await?.filter(is_due) else { return Ok(DryRun::Nothing) };
         let (id, _) = prepare(cx, &name, &pv, &mut State::default()).await?;
-        Ok(match delete::check(cx, Grounds::Released { pv: &pv, id: &id, is_fresh: true }).await {
-            Ok(()) => DryRun::Delete(Some(id)),
-            Err(NotDeleted::Shared(other)) if !other.metadata.is_deleting() => DryRun::Delete(None),
-            Err(cause) => DryRun::Waits(cause.to_string()),
-        })
+        Ok(
+            match delete::check(cx, Grounds::Released { pv: &pv, id: &id, is_fresh: true, is_retry: false })
+                .await
+            {
+                Ok(()) => DryRun::Delete(Some(id)),
+                Err(NotDeleted::Shared(other)) if !other.metadata.is_deleting() => DryRun::Delete(None),
+                Err(cause) => DryRun::Waits(cause.to_string()),
+            },
+        )
     };
     if cx.cache.borrow().volumes.action(&name) != Some(Action::Delete) {
         return DryRun::Nothing;

@@ -7,11 +7,14 @@ use serde_json::json;
 
 use super::{map, record, seeded};
 use crate::model::config::{Config, RecoveredVolumes};
-use crate::model::{Claim, Class, Key, Kind, Pv, csi, names};
-use crate::plan::intent::Intent;
+use crate::model::{Claim, Class, Key, Kind, Pv, SecretReference, csi, names};
+use crate::plan::intent::{Content, Intent};
 use crate::plan::ownership::Ownership;
 use crate::plan::proof::{History, Lacking, Version, Watch};
-use crate::plan::recovery::{Decision, Difference, Facts, decide, differs_from_claim, reclaim_policy};
+use crate::plan::recovery::{
+    Decision, Difference, Facts, check_copy, decide, differs_from_claim, reclaim_policy,
+};
+use crate::plan::source::Source;
 use crate::plan::volume::{CreatedVolume, Provisioner};
 
 const DRIVER: &str = "driver.csi.test";
@@ -22,6 +25,7 @@ const KEPT: Version = 300;
 
 struct Case {
     config: Config,
+    ownership: Ownership,
     intent: Intent,
     reply: csi::Volume,
     claim: Option<Claim>,
@@ -71,6 +75,7 @@ impl Case {
         let reply = csi::Volume { volume_id: "disk-1".into(), ..csi::Volume::default() };
         Self {
             config: Config::default(),
+            ownership: Ownership::new(DRIVER, None, None),
             intent,
             reply,
             claim: Some(claim(UID, "")),
@@ -103,7 +108,7 @@ impl Case {
     fn decide(&self) -> Decision {
         decide(&Facts {
             config: &self.config,
-            ownership: &Ownership::new(DRIVER, None, None),
+            ownership: &self.ownership,
             intent: &self.intent,
             is_recovered: true,
             volume: &self.volume(),
@@ -213,6 +218,74 @@ fn a_forged_or_older_intent_has_no_proof() {
     let mut case = Case::waiting();
     case.intent.volume = format!("pvc-of-a-victim-{UID}");
     assert_eq!(differs_from_claim(&case.intent, &claim(UID, ""), &case.config), Some(Difference::VolumeName));
+}
+
+#[test]
+fn a_forged_intent_cannot_give_a_waiting_claim_another_class_size_or_source() {
+    let mut claim = claim(UID, "");
+    claim.spec =
+        record(json!({"storageClassName": "retaining", "resources": {"requests": {"storage": "10"}}}));
+    let differs = |forge: fn(&mut Intent)| {
+        let mut intent = Intent { class: "retaining".into(), ..Case::waiting().intent };
+        forge(&mut intent);
+        differs_from_claim(&intent, &claim, &Config::default())
+    };
+    assert_eq!(differs(|_| {}), None);
+    assert_eq!(differs(|intent| intent.class = "deleting".into()), Some(Difference::Claim));
+    assert_eq!(differs(|intent| intent.bytes += 1), Some(Difference::Claim));
+    let copy = |intent: &mut Intent| {
+        intent.content = Some(Content { source: Source::Claim(Key::default()), handle: "x".into() })
+    };
+    assert_eq!(differs(copy), Some(Difference::Claim));
+}
+
+#[test]
+fn a_copy_is_not_repeated_over_a_volume_that_may_be_in_use() {
+    let check = |spoil: fn(&mut Case)| {
+        let mut case = Case::proved();
+        spoil(&mut case);
+        [None, Some(&case.config.naming)].map(|naming| {
+            check_copy(&case.intent, naming, case.claim.as_ref(), &case.pvs, &case.history).err()
+        })
+    };
+    let both = |lacking: Lacking| [Some(lacking.clone()), Some(lacking)];
+    assert_eq!(check(|_| {}), [None, None]);
+    assert_eq!(check(|case| case.claim = Some(claim("made again", "a"))), both(Lacking::NameReused));
+    assert_eq!(check(|case| case.claim = Some(claim(UID, "import"))), both(Lacking::ClaimBound));
+    assert_eq!(
+        check(|case| case.pvs = vec![Rc::new(other_pv(&case.intent.volume, "x", "a"))]),
+        both(Lacking::OtherPv)
+    );
+    assert_eq!(check(|case| case.history = History::default()), [None, Some(Lacking::Gap)]);
+    assert_eq!(check(|case| case.intent.claim_uid = "invented".into()), [None, Some(Lacking::NameNotUnique)]);
+}
+
+#[test]
+fn a_secret_that_a_template_chose_names_the_claim_too() {
+    let with_secret = |namespace: &str, name: &str, context: &str, claim: Option<Claim>| {
+        lacking(|case| {
+            case.intent.secrets.provisioner =
+                Some(SecretReference { name: name.into(), namespace: namespace.into() });
+            (case.intent.extra_metadata, case.reply.volume_context, case.claim) =
+                (false, map(context), claim);
+        })
+    };
+    assert_eq!(with_secret("vault", "login", "dir=shop", Some(claim("other", ""))), None);
+    assert_eq!(
+        with_secret("vault", "my-data-login", "", Some(claim("other", ""))),
+        Some(Lacking::NameReused)
+    );
+    assert_eq!(with_secret("shop", "login", "dir=shop", None), Some(Lacking::NameInId));
+}
+
+#[test]
+fn a_node_knows_its_own_kept_pv_even_if_the_driver_placed_it_elsewhere() {
+    let mut case = Case { claim: None, ..Case::waiting() };
+    case.intent.topology = true;
+    case.reply.accessible_topology = vec![csi::Topology { segments: map("node=b") }];
+    case.ownership = Ownership::new(DRIVER, Some("a"), Some(&map("node=a")));
+    case.pvs = vec![Rc::new(case.volume().kept_pv(&case.intent.volume, &Lacking::Gap))];
+    assert!(matches!(case.decide(), Decision::StayKept(..)));
 }
 
 #[test]
