@@ -10,4 +10,4 @@ source "$(dirname "$0")/common.sh"
 
 export SIMULATION_SEEDS=${1:-0..1000000}
 [[ $SIMULATION_SEEDS =~ ^[0-9]+(\.\.[0-9]+)?$ ]] || die "'$SIMULATION_SEEDS' is neither a seed nor FROM..TO"
-workspace_cargo test --profile simulation --bin csi-provisioner -- --nocapture every_history_keeps_the_promises
+workspace_cargo test --profile simulation --bin csi-provisioner -- --nocapture invariants_break_only_at_known_limits

@@ -140,17 +140,21 @@ impl Watcher {
         apply: &mut dyn FnMut(Update<R>),
         record: &mut dyn FnMut(Progress<R>),
     ) {
-        let (mut version, mut last_kind) = (None, None);
+        let (mut version, mut last_kind, mut was_forbidden) = (None, None, false);
         loop {
             let result = match &mut version {
                 None => self.list(api, scope, apply).await.map(|listed| version = Some(listed)),
-                Some(version) => self.watch(api, scope, version, apply, record).await,
+                Some(version) => self.watch(api, scope, version, was_forbidden, apply, record).await,
             };
             let Err(error) = result else { continue };
             record(Progress::Breaks);
-            if !matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Forbidden) {
-                version = None;
-            }
+            // An outage may end with a restored etcd, which answers a watch from its future with silence.
+            let can_resume = match error.kind {
+                ErrorKind::Unavailable => self.failures.get() == 0,
+                kind => kind == ErrorKind::Forbidden,
+            };
+            version = version.filter(|_| can_resume);
+            was_forbidden = version.is_some() && error.kind == ErrorKind::Forbidden;
             // After an outage this means that the server is back, so the list need not wait.
             let is_back =
                 last_kind.replace(error.kind) != Some(ErrorKind::Expired) && error.kind == ErrorKind::Expired;
@@ -190,6 +194,7 @@ impl Watcher {
         api: &Api,
         scope: &Scope,
         version: &mut String,
+        was_forbidden: bool,
         apply: &mut dyn FnMut(Update<R>),
         record: &mut dyn FnMut(Progress<R>),
     ) -> ApiResult<()> {
@@ -205,6 +210,10 @@ impl Watcher {
                 Change::Deleted(object) => apply(Update::Deleted(object)),
                 Change::Alive if self.watching.replace(true) => {}
                 Change::Alive => {
+                    // While we were refused, etcd may have been restored unnoticed.
+                    if was_forbidden {
+                        self.list_again();
+                    }
                     self.set_trouble(None, apply);
                     apply(Update::Status);
                 }

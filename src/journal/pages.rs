@@ -135,8 +135,10 @@ impl Pages {
         let Some(slot) = self.slots.get_mut(index) else { return Finding::Nothing };
         slot.is_current = true;
         let Some(lease) = lease else { return self.lose(index, Seen::Absent) };
+        // A restored etcd gives versions out again, so the version alone does not tell.
         if let Seen::Page(before, _) = &slot.seen
             && before.metadata.resource_version == lease.metadata.resource_version
+            && before.metadata.uid == lease.metadata.uid
         {
             return Finding::Nothing;
         }

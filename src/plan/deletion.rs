@@ -67,6 +67,13 @@ pub fn check_released(pv: &Pv, claim: Option<&Claim>) -> Result<(), NotReleased>
     }
 }
 
+/// The PV's volume may just have been deleted, so it does not account for one that the driver has returned since.
+pub fn may_have_lost_volume(pv: &Pv) -> bool {
+    // Without the permission to patch, a kept PV is reclaimed as it is.
+    let is_reclaimed = pv.metadata.is_deleting() && pv.metadata.labels.contains_key(names::KEPT);
+    is_reclaimed || pv.is_released() && pv.has_delete_policy()
+}
+
 /// In any spelling that we know.
 pub fn has_handle(ownership: &Ownership, handles: &[VolumeHandle], pv: &Pv) -> bool {
     VolumeHandle::of_volume(&ownership.driver, pv)

@@ -238,6 +238,11 @@ impl History {
         self.coverage(kind).replay.is_some()
     }
 
+    /// The version of the last change to any PV that may have this disk.
+    pub fn last_change(&self, handle: &VolumeHandle) -> Option<Version> {
+        self.seen(Fact::Handle(&handle.name))
+    }
+
     pub fn saw_pv(&self, name: &str) -> bool {
         self.seen(Fact::PvName(name)).is_some()
     }
@@ -259,6 +264,15 @@ impl History {
     /// Whether a claim that the cache shows as unbound may, for all that, have had a volume.
     pub fn may_have_served(&self, uid: &str, claim: &Key, volume: &str) -> bool {
         self.saw_pv(volume) || self.seen(Fact::PvByHand) > self.since(uid, claim)
+    }
+
+    /// Proof can lapse while a promoted PV waits for its DeleteVolume, as far as this process has seen.
+    pub fn check_still_unused(&self, pv: &Pv) -> Result<(), Lacking> {
+        let Some(claim) = pv.spec.claim_ref.as_ref().filter(|_| is_provisioned(pv)) else { return Ok(()) };
+        let created = self.seen(Fact::ClaimAdded(&claim.uid, &Key::new(&claim.namespace, &claim.name)));
+        let has_lapsed = self.deleted_unbound(&claim.uid).is_some()
+            && created.is_some_and(|created| self.seen(Fact::PvByHand) > Some(created));
+        require(!has_lapsed, Safeguard::PvsByHand, Lacking::PvByHand)
     }
 
     pub fn is_crowded(&self) -> bool {

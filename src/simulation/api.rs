@@ -5,64 +5,109 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use tokio::task::spawn_local;
-use tokio::time::{sleep, sleep_until};
+use tokio::time::{Instant, sleep, timeout_at};
 
-use super::clock::is_ahead;
-use super::dice::{chance, some_time};
-use super::fuse::Fuse;
-use super::objects::PV_PROTECTION;
-use super::store::meta_of;
-use super::world::World;
+use super::objects::{PV_PROTECTION, is_undecodable, new_uid};
+use super::process::Link;
+use super::store::{Verb, Write, meta_of};
+use super::world::{World, chance, is_ahead, some_time};
 use crate::cluster::{ApiError, ApiResult, Backend, Change, Edit, ErrorKind, Event, Permission, Scope};
-use crate::model::{Key, Kind, Lease, Object, Pv};
+use crate::model::{Claim, Key, Kind, Lease, Meta, Object, Pv, PvPatch};
 
 /// The longest, in seconds, that a request takes to arrive, and its reply to return.
-pub const LONGEST_DELAY: f64 = 8.0;
+const LONGEST_DELAY: f64 = 8.0;
+const BOOKMARK_INTERVAL: Duration = Duration::from_mins(1);
 
-pub struct Connection {
-    pub world: Rc<World>,
-    pub fuse: Rc<Fuse>,
+pub struct ApiServer(pub Rc<Link>);
+
+fn fail<T>(kind: ErrorKind) -> ApiResult<T> {
+    Err(ApiError::new(kind, format!("{kind:?}")))
 }
 
-fn fail<T>(fault: ErrorKind) -> ApiResult<T> {
-    Err(ApiError::new(fault, format!("{fault:?}")))
-}
-
-fn is_in(scope: &Scope, key: &Key) -> bool {
+fn is_in(scope: &Scope, key: &Key, object: &Object) -> bool {
+    let labels = match object {
+        Object::Pv(pv) => Some(&pv.metadata.labels),
+        Object::Lease(lease) => lease.metadata.labels.as_ref(),
+        _ => None,
+    };
     scope.namespace.as_ref().is_none_or(|it| *it == key.namespace)
         && scope.name.as_ref().is_none_or(|it| *it == key.name)
+        && scope.labels.iter().all(|(key, value)| labels.is_some_and(|all| all.get(key) == Some(value)))
 }
 
-impl Connection {
+/// Hands over a write as the real client does.
+fn deliver(write: &Write, each: &mut dyn FnMut(Change<Object>)) {
+    let mut object = Object::clone(&write.object);
+    if is_undecodable(&object) {
+        let Meta { name, namespace, uid, resource_version, .. } = meta_of(&mut object).unwrap().clone();
+        each(Change::Undecodable(resource_version.clone()));
+        let metadata = Meta { name, namespace, uid, resource_version, ..Meta::default() };
+        return each(Change::Deleted(match write.kind {
+            Kind::Pv => Pv { metadata, ..Pv::default() }.into(),
+            _ => Claim { metadata, ..Claim::default() }.into(),
+        }));
+    }
+    each(match write.verb {
+        Verb::Added => Change::Added(object),
+        Verb::Modified => Change::Modified(object),
+        Verb::Deleted => Change::Deleted(object),
+    });
+}
+
+fn pv_with(world: &World, name: &str, uid: &str) -> ApiResult<Pv> {
+    match world.store.get::<Pv>(&Key::global(name)) {
+        Some(pv) if pv.metadata.uid == uid => Ok(pv),
+        Some(_) => fail(ErrorKind::Conflict),
+        None => fail(ErrorKind::NotFound),
+    }
+}
+
+/// What the API server does to a new PV, whoever sends it.
+pub fn admit_pv(world: &World, mut pv: Pv) -> ApiResult<Pv> {
+    if world.store.has(Kind::Pv, &pv.metadata.key()) {
+        return fail(ErrorKind::AlreadyExists);
+    }
+    pv.metadata.uid = new_uid();
+    pv.metadata.finalizers.push(PV_PROTECTION.into());
+    pv.status.phase = "Pending".into();
+    world.store.put(pv.clone());
+    Ok(pv)
+}
+
+impl ApiServer {
     fn is_forbidden(&self, verb: &str, kind: Kind) -> bool {
-        self.world
-            .weather
-            .borrow()
-            .forbidden
-            .is_some_and(|(only, of)| of == kind && only.is_none_or(|only| only == verb))
+        let world = &self.0.world;
+        let forbidden = world.rates.borrow().forbidden;
+        forbidden.is_some_and(|(only, of)| of == kind && only.is_none_or(|only| only == verb))
+            || !world.setup.may_patch_pvs && (verb, kind) == ("patch", Kind::Pv)
     }
 
     /// Says whether the network will delay this request or its reply.
     async fn admit(&self, verb: &str, kind: Kind) -> ApiResult<bool> {
         sleep(Duration::from_millis(fastrand::u64(1..4))).await;
-        let weather = self.world.weather.borrow();
-        let is_troubled = chance(weather.api_trouble);
-        if is_ahead(weather.api_down_until) || is_troubled && chance(0.3) {
+        let rates = self.0.world.rates.borrow();
+        let is_troubled = chance(rates.api);
+        if is_ahead(rates.api_down_until) || is_troubled && chance(0.3) {
             return fail(ErrorKind::Unavailable);
         }
         if self.is_forbidden(verb, kind) { fail(ErrorKind::Forbidden) } else { Ok(is_troubled) }
     }
 
+    /// No connection outlasts a restore of etcd.
+    async fn travel(world: &World) -> ApiResult<()> {
+        let restores = world.store.restores.get();
+        sleep(some_time(LONGEST_DELAY)).await;
+        if world.store.restores.get() == restores { Ok(()) } else { fail(ErrorKind::Unavailable) }
+    }
+
     async fn read<T>(&self, verb: &str, kind: Kind, read: impl FnOnce(&World) -> T) -> ApiResult<T> {
-        let is_slow = self.admit(verb, kind).await?;
-        if is_slow {
-            sleep(some_time(LONGEST_DELAY)).await;
+        let world = &self.0.world;
+        if !self.admit(verb, kind).await? {
+            return Ok(read(world));
         }
-        let answer = read(&self.world);
-        if is_slow {
-            sleep(some_time(LONGEST_DELAY)).await;
-        }
-        Ok(answer)
+        Self::travel(world).await?;
+        let answer = read(world);
+        Self::travel(world).await.map(|()| answer)
     }
 
     async fn write<T: 'static>(
@@ -71,38 +116,34 @@ impl Connection {
         kind: Kind,
         write: impl FnOnce(&World) -> ApiResult<T> + 'static,
     ) -> ApiResult<T> {
-        self.fuse.burn().await;
+        self.0.crash.count().await;
         let outcome = if self.admit(verb, kind).await? {
             // It lands even if its sender has given up, or died.
-            let world = self.world.clone();
-            let landing = spawn_local(async move {
-                sleep(some_time(LONGEST_DELAY)).await;
-                write(&world)
-            });
-            sleep(some_time(LONGEST_DELAY)).await;
-            if chance(0.6) { fail(ErrorKind::Unavailable) } else { landing.await.unwrap() }
+            let world = self.0.world.clone();
+            let landing = spawn_local(async move { Self::travel(&world).await.and_then(|()| write(&world)) });
+            let is_heard = Self::travel(&self.0.world).await.is_ok() && chance(0.4);
+            if is_heard { landing.await.unwrap() } else { fail(ErrorKind::Unavailable) }
         } else {
-            write(&self.world)
+            write(&self.0.world)
         };
-        self.fuse.burn().await;
+        self.0.crash.count().await;
         outcome
     }
 }
 
-fn volume_with(world: &World, name: &str, uid: &str) -> ApiResult<Pv> {
-    match world.store.get::<Pv>(&Key::global(name)) {
-        Some(volume) if volume.metadata.uid == uid => Ok(volume),
-        Some(_) => fail(ErrorKind::Conflict),
-        None => fail(ErrorKind::NotFound),
-    }
-}
-
 #[async_trait(?Send)]
-impl Backend for Connection {
+impl Backend for ApiServer {
     async fn get(&self, kind: Kind, key: &Key) -> ApiResult<Option<Object>> {
-        let found = self
-            .read("get", kind, |world| world.store.object(kind, key).inspect(|it| world.audit.note_read(it)));
-        found.await
+        let look = |world: &World| {
+            let object = world.store.object(kind, key);
+            (object.as_ref().and_then(|object| world.data.finding(world, object)), object)
+        };
+        let (finding, object) = self.read("get", kind, look).await?;
+        if object.as_ref().is_some_and(is_undecodable) {
+            return fail(ErrorKind::Invalid);
+        }
+        self.0.seen.note_read(finding);
+        Ok(object)
     }
 
     async fn list(
@@ -111,15 +152,17 @@ impl Backend for Connection {
         scope: &Scope,
         each: &mut dyn FnMut(Option<Object>),
     ) -> ApiResult<String> {
-        let (objects, version) =
-            self.read("list", kind, |world| (world.store.objects(kind), world.store.version())).await?;
-        for (_, object) in objects.into_iter().filter(|(key, _)| is_in(scope, key)) {
-            each(Some(object));
+        let look = |World { store, .. }: &World| (store.objects(kind), store.version(), store.tick());
+        let (objects, version, tick) = self.read("list", kind, look).await?;
+        for (_, object) in objects.iter().filter(|(key, object)| is_in(scope, key, object)) {
+            each((!is_undecodable(object)).then(|| Object::clone(object)));
             // The list may also stall, or break, half way.
-            if chance(self.world.weather.borrow().api_trouble) {
-                self.read("list", kind, |_| ()).await?;
+            if chance(self.0.world.rates.borrow().api / 2.0) {
+                Self::travel(&self.0.world).await?;
+                self.admit("list", kind).await?;
             }
         }
+        self.0.seen.note_shown(kind, scope, tick);
         Ok(version.to_string())
     }
 
@@ -131,33 +174,50 @@ impl Backend for Connection {
         each: &mut dyn FnMut(Change<Object>),
     ) -> ApiResult<()> {
         self.admit("watch", kind).await?;
-        let store = &self.world.store;
-        let (signal, cuts, mut seen) = (store.signal(kind), store.cuts.get(), version.parse().unwrap());
-        if seen < store.compacted.get() {
-            return fail(ErrorKind::Expired);
-        }
+        let World { store, rates, .. } = &*self.0.world;
+        let (signal, cuts, mut sent) = (store.signal(kind), store.cuts.get(), version.parse().unwrap());
+        // The server accepts the watch first, and sends this error as an event.
         each(Change::Alive);
-        loop {
-            let stall = self.world.weather.borrow().stalls.get(&kind).copied();
-            if let Some(end) = stall.filter(|end| is_ahead(Some(*end))) {
-                sleep_until(end).await;
-            }
-            if store.cuts.get() != cuts {
-                return fail(ErrorKind::Unavailable);
-            }
-            for (_, _, change) in
-                store.history.borrow()[seen..].iter().filter(|(of, key, _)| *of == kind && is_in(scope, key))
-            {
-                each(change.clone());
-            }
-            seen = store.version();
-            *version = seen.to_string();
-            signal.raised().await;
+        if let Some(oldest) = store.oldest.borrow().get(&kind).filter(|oldest| sent < **oldest) {
+            let message = format!("too old resource version: {sent} ({oldest})");
+            return Err(ApiError::new(ErrorKind::Expired, message));
         }
+        let mut bookmark = Instant::now() + BOOKMARK_INTERVAL;
+        let end = Instant::now() + Duration::from_secs(fastrand::u64(300..600));
+        while store.cuts.get() == cuts {
+            let (now, lag) = (Instant::now(), rates.borrow().lags.get(&kind).copied());
+            let mut held_until = None;
+            // A watch from the future gets nothing until the versions have caught up with it.
+            for write in store.history.borrow().get(sent..).unwrap_or_default() {
+                if write.kind == kind && is_in(scope, &write.key, &write.object) {
+                    held_until = lag.map(|lag| lag.until.min(write.at + lag.by)).filter(|due| *due > now);
+                    if held_until.is_some() {
+                        break;
+                    }
+                    *version = (sent + 1).to_string();
+                    self.0.seen.note_shown(kind, scope, write.tick);
+                    deliver(write, each);
+                }
+                sent += 1;
+            }
+            if now >= bookmark {
+                bookmark = now + BOOKMARK_INTERVAL;
+                if sent == store.version() {
+                    *version = sent.to_string();
+                    each(Change::Bookmark(version.clone()));
+                }
+            }
+            if now >= end {
+                return Ok(());
+            }
+            _ = timeout_at(held_until.unwrap_or(bookmark), signal.raised()).await;
+        }
+        fail(ErrorKind::Unavailable)
     }
 
     async fn edit(&self, kind: Kind, key: &Key, version: &str, edit: Edit<'_>) -> ApiResult<()> {
-        let Some(mut object) = self.world.store.object(kind, key) else {
+        let world = &self.0.world;
+        let Some(mut object) = world.store.object(kind, key) else {
             return self.write("update", kind, |_| fail(ErrorKind::NotFound)).await;
         };
         let meta = meta_of(&mut object).unwrap();
@@ -167,23 +227,20 @@ impl Backend for Connection {
             Edit::AddFinalizer(name) => meta.finalizers.push(name.into()),
             Edit::RemoveFinalizer(name) => meta.finalizers.retain(|each| each != name),
             Edit::SetAnnotation(key, value) => _ = meta.annotations.insert(key.into(), value.into()),
-            Edit::RemoveAnnotation(key) => _ = meta.annotations.remove(key),
+            Edit::RemoveAnnotation(key) => {
+                meta.annotations.remove(key);
+                world.invariants.note_reschedule(world, &meta.uid, &self.0);
+            }
         }
-        let (key, version, is_release) =
-            (key.clone(), version.to_owned(), matches!(edit, Edit::RemoveFinalizer(_)));
-        if let Some(stored) = self.world.store.object(kind, &key).filter(|_| is_release && is_allowed) {
-            self.world.audit.note_release(&self.world, &stored);
-        }
-        // Assumed: nothing starts to read a source while a release that its sender gave up on is still on its way.
-        let waiting = Rc::new(());
-        let sender = Rc::downgrade(&waiting);
+        let release = matches!(edit, Edit::RemoveFinalizer(_)).then(|| self.0.release_sent());
+        let (key, version) = (key.clone(), version.to_owned());
         let update = move |world: &World| {
             let Some(mut stored) = world.store.object(kind, &key) else { return fail(ErrorKind::NotFound) };
             if !is_allowed || meta_of(&mut stored).unwrap().resource_version != version {
                 return fail(ErrorKind::Conflict);
             }
-            if is_release && sender.strong_count() > 0 {
-                world.audit.note_release(world, &stored);
+            if let Some(release) = release {
+                world.invariants.note_release(world, kind, &key, release);
             }
             world.store.put_object(kind, key, object);
             Ok(())
@@ -191,73 +248,90 @@ impl Backend for Connection {
         self.write("update", kind, update).await
     }
 
-    async fn create_pv(&self, volume: &Pv) -> ApiResult<()> {
-        let mut volume = volume.clone();
-        volume.metadata.finalizers.push(PV_PROTECTION.into());
-        let create = move |world: &World| {
-            if world.store.object(Kind::Pv, &volume.metadata.key()).is_some() {
-                return fail(ErrorKind::AlreadyExists);
-            }
-            world.audit.note_volume(world, &volume);
-            world.store.put(volume);
-            Ok(())
-        };
+    async fn create_pv(&self, pv: &Pv) -> ApiResult<()> {
+        if pv.has_delete_policy() {
+            self.0.seen.check_class(&self.0.world, pv);
+        }
+        let (pv, grounds) = (pv.clone(), self.0.seen.grounds_to_save(&self.0.world, pv));
+        let create =
+            move |world: &World| admit_pv(world, pv).map(|pv| world.data.note_saved(world, &pv, grounds));
         self.write("create", Kind::Pv, create).await
     }
 
     async fn delete_pv(&self, name: &str, uid: &str) -> ApiResult<()> {
         let (name, uid) = (name.to_owned(), uid.to_owned());
         let delete = move |world: &World| {
-            volume_with(world, &name, &uid).map(|it| world.store.delete(Kind::Pv, &it.metadata.key()))
+            let pv = pv_with(world, &name, &uid)?;
+            world.data.note_reclaimed(&pv);
+            world.store.delete(Kind::Pv, &pv.metadata.key());
+            Ok(())
         };
         self.write("delete", Kind::Pv, delete).await
     }
 
-    async fn patch_pv(
-        &self,
-        name: &str,
-        uid: &str,
-        version: Option<&str>,
-        patch: &crate::model::PvPatch,
-    ) -> ApiResult<()> {
-        let change = patch.clone();
+    async fn patch_pv(&self, name: &str, uid: &str, version: Option<&str>, patch: &PvPatch) -> ApiResult<()> {
+        if patch.reclaim_policy.as_deref() == Some("Delete")
+            && let Ok(pv) = pv_with(&self.0.world, name, uid)
+        {
+            self.0.seen.check_class(&self.0.world, &pv);
+        }
+        let (change, shown) = (patch.clone(), self.0.seen.pvs.get());
         let (name, uid, version) = (name.to_owned(), uid.to_owned(), version.map(str::to_owned));
         let patch = move |world: &World| {
-            let mut volume = volume_with(world, &name, &uid)?;
-            if version.is_some_and(|version| version != volume.metadata.resource_version) {
+            let mut pv = pv_with(world, &name, &uid)?;
+            if version.is_some_and(|version| version != pv.metadata.resource_version) {
                 return fail(ErrorKind::Conflict);
             }
-            change.apply(&mut volume);
-            world.store.put(volume);
+            let before = pv.clone();
+            change.apply(&mut pv);
+            if pv.metadata.is_deleting() && pv.metadata.finalizers.len() > before.metadata.finalizers.len() {
+                return fail(ErrorKind::Invalid);
+            }
+            // A patch that changes nothing gets no new version, and no event.
+            if pv != before {
+                world.store.put(pv.clone());
+            }
+            if pv.has_delete_policy() && !before.has_delete_policy() {
+                world.data.note_promoted(world, &pv, shown);
+            }
             Ok(())
         };
         self.write("patch", Kind::Pv, patch).await
     }
 
     async fn put_lease(&self, lease: &Lease) -> ApiResult<Lease> {
-        let (lease, meta) = (lease.clone(), lease.metadata.clone());
-        let key = Key::new(meta.namespace.unwrap(), meta.name.unwrap());
+        let (lease, meta) = (lease.clone(), &lease.metadata);
+        let key = Key::new(meta.namespace.clone().unwrap(), meta.name.clone().unwrap());
         let verb = if meta.resource_version.is_some() { "update" } else { "create" };
-        let put = move |world: &World| match (world.store.get::<Lease>(&key), meta.resource_version) {
-            (Some(_), None) => fail(ErrorKind::AlreadyExists),
-            (None, Some(_)) => fail(ErrorKind::Conflict),
-            (Some(stored), sent) if stored.metadata.resource_version != sent => fail(ErrorKind::Conflict),
-            _ => {
-                world.store.put_object(Kind::Lease, key.clone(), lease.into());
-                Ok(world.store.get(&key).unwrap())
+        let put = move |world: &World| {
+            let sent = &lease.metadata;
+            match (world.store.get::<Lease>(&key).map(|stored| stored.metadata), &sent.resource_version) {
+                (Some(_), None) => fail(ErrorKind::AlreadyExists),
+                (None, Some(_)) => fail(ErrorKind::Conflict),
+                (Some(stored), version)
+                    if stored.resource_version != *version
+                        || sent.uid.is_some() && sent.uid != stored.uid =>
+                {
+                    fail(ErrorKind::Conflict)
+                }
+                _ => {
+                    world.store.put_object(Kind::Lease, key.clone(), lease.into());
+                    Ok(world.store.get(&key).unwrap())
+                }
             }
         };
         self.write(verb, Kind::Lease, put).await
     }
 
-    async fn put_event(&self, _: &Event) -> ApiResult<()> {
+    async fn put_event(&self, event: &Event) -> ApiResult<()> {
+        tracing::trace!("Event {} on {}: {}", event.reason, event.about.name, event.message);
         Ok(())
     }
 
-    async fn may(&self, right: &Permission) -> ApiResult<bool> {
-        if is_ahead(self.world.weather.borrow().api_down_until) {
+    async fn may(&self, permission: &Permission) -> ApiResult<bool> {
+        if is_ahead(self.0.world.rates.borrow().api_down_until) {
             return fail(ErrorKind::Unavailable);
         }
-        Ok(!self.is_forbidden(right.verb, right.kind))
+        Ok(!self.is_forbidden(permission.verb, permission.kind))
     }
 }

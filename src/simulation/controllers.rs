@@ -1,59 +1,85 @@
-//! Kubernetes' own part: the PV controller, PV protection and the scheduler, each after a while.
+//! Kubernetes' own part: the PV controller, the protection of claims and PVs, and the scheduler, each after a while.
 
 use std::rc::Rc;
 
 use tokio::time::sleep;
 
-use super::dice::some_time;
-use super::objects::PV_PROTECTION;
-use super::store::Store;
-use super::world::World;
-use crate::model::{Claim, Key, Kind, Node, Pv, names};
+use super::objects::{CLAIM_PROTECTION, LATE_CLASS, PV_PROTECTION, reference};
+use super::world::{World, some_time};
+use crate::model::{Claim, Kind, Pv, names};
 
 /// Never returns.
 pub async fn run(world: Rc<World>) {
     let store = &world.store;
-    let [claims, volumes, nodes] = [Kind::Claim, Kind::Pv, Kind::Node].map(|kind| store.signal(kind));
+    let [claims, pvs, nodes] = [Kind::Claim, Kind::Pv, Kind::Node].map(|kind| store.signal(kind));
     loop {
-        store.all().into_iter().for_each(|volume| reconcile(store, volume));
-        store.all().into_iter().for_each(|claim| schedule(store, claim));
-        tokio::select! {
-            biased;
-            () = claims.raised() => {}
-            () = volumes.raised() => {}
-            () = nodes.raised() => {}
+        let before = store.tick();
+        store.pvs().iter().for_each(|pv| reconcile_pv(&world, pv));
+        store.claims().iter().for_each(|claim| reconcile_claim(&world, claim));
+        if store.tick() == before {
+            tokio::select! {
+                biased;
+                () = claims.raised() => {}
+                () = pvs.raised() => {}
+                () = nodes.raised() => {}
+            }
         }
-        sleep(some_time(2.0)).await;
+        sleep(some_time(4.0)).await;
     }
 }
 
-fn reconcile(store: &Store, mut volume: Pv) {
-    let Some(wanted) = &volume.spec.claim_ref else { return };
-    let claim = store
-        .get::<Claim>(&Key::new(&wanted.namespace, &wanted.name))
-        .filter(|claim| wanted.is_to(&claim.metadata));
-    let phase = match claim {
-        Some(mut claim) if claim.is_unbound() => {
-            (claim.spec.volume_name, claim.status.phase) = (volume.metadata.name.clone(), "Bound".into());
-            store.put(claim);
+fn reconcile_pv(world: &World, pv: &Pv) {
+    let (store, name) = (&world.store, &pv.metadata.name);
+    let uid = pv.claim_uid().unwrap_or_default();
+    let claim = match pv.spec.claim_ref {
+        Some(_) => store.claim_named_by(pv).filter(|claim| uid.is_empty() || uid == claim.metadata.uid),
+        None => store.claims().into_iter().find(|it| it.spec.volume_name == *name && it.is_pending()),
+    };
+    let is_reclaimable = pv.has_delete_policy() && pv.metadata.annotation(names::PROVISIONED_BY).is_some();
+    let phase = match &claim {
+        Some(claim) if claim.is_unbound() || claim.spec.volume_name == *name => {
+            if uid.is_empty() || pv.status.phase != "Bound" || claim.is_pending() {
+                return bind(world, pv.clone(), Claim::clone(claim));
+            }
             "Bound"
         }
-        Some(claim) if claim.spec.volume_name == volume.metadata.name => "Bound",
+        _ if uid.is_empty() => "Available",
+        // The claim has another PV, so this one waits for the next claim of that name.
+        Some(_) if !is_reclaimable => "Available",
         _ => "Released",
     };
     let is_unprotected =
-        phase != "Bound" && volume.metadata.is_deleting() && volume.metadata.has_finalizer(PV_PROTECTION);
-    if is_unprotected || volume.status.phase != phase {
-        volume.metadata.finalizers.retain(|each| !is_unprotected || each != PV_PROTECTION);
-        volume.status.phase = phase.into();
-        store.put(volume);
+        phase != "Bound" && pv.metadata.is_deleting() && pv.metadata.has_finalizer(PV_PROTECTION);
+    if is_unprotected || pv.status.phase != phase || phase == "Available" && !uid.is_empty() {
+        let mut pv = pv.clone();
+        pv.metadata.finalizers.retain(|each| !is_unprotected || each != PV_PROTECTION);
+        pv.spec.claim_ref.iter_mut().filter(|_| phase == "Available").for_each(|claim| claim.uid.clear());
+        pv.status.phase = phase.into();
+        store.put(pv);
     }
 }
 
-fn schedule(store: &Store, mut claim: Claim) {
-    let is_waiting = claim.is_unbound() && claim.class_name() == "late" && claim.selected_node().is_none();
-    if let Some(node) = is_waiting.then(|| fastrand::choice(store.all::<Node>())).flatten() {
-        claim.metadata.annotations.insert(names::SELECTED_NODE.into(), node.metadata.name);
-        store.put(claim);
+fn bind(world: &World, mut pv: Pv, mut claim: Claim) {
+    (pv.spec.claim_ref, pv.status.phase) = (Some(reference(&claim.metadata)), "Bound".into());
+    (claim.spec.volume_name, claim.status.phase) = (pv.metadata.name.clone(), "Bound".into());
+    world.store.put(pv.clone());
+    world.data.note_owned(world, &pv);
+    world.store.put(claim);
+    world.data.let_pods_write(world);
+}
+
+fn reconcile_claim(world: &World, claim: &Claim) {
+    if claim.metadata.is_deleting() && claim.metadata.has_finalizer(CLAIM_PROTECTION) {
+        let mut claim = claim.clone();
+        claim.metadata.finalizers.retain(|each| each != CLAIM_PROTECTION);
+        world.store.put(claim);
+    } else if claim.is_unbound()
+        && claim.class_name() == LATE_CLASS
+        && claim.selected_node().is_none()
+        && let Some(node) = fastrand::choice(world.store.keys(Kind::Node))
+    {
+        let mut claim = claim.clone();
+        claim.metadata.annotations.insert(names::SELECTED_NODE.into(), node.name);
+        world.store.put(claim);
     }
 }

@@ -1,21 +1,22 @@
 //! Reads the sidecars' logs as an operator would, for the warnings that name a volume.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fmt::{Debug, Write};
 use std::pin::pin;
 
+use tokio::time::Instant;
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
 use tracing::span::{Attributes, Id, Record};
 use tracing::subscriber::{DefaultGuard, Interest};
 use tracing::{Event, Level, Metadata, Subscriber};
 
-use super::clock::age;
+use super::world::age;
 
 thread_local! {
-    /// The volumes of which the log has said that they may be orphaned.
-    pub static WARNED: RefCell<BTreeSet<String>> = RefCell::default();
+    static WARNED: RefCell<BTreeMap<String, Instant>> = RefCell::default();
+    static PARKED: RefCell<BTreeMap<String, Instant>> = RefCell::default();
     static SPEAKER: Cell<&'static str> = const { Cell::new("") };
 }
 
@@ -24,8 +25,18 @@ struct Listener {
 }
 
 pub fn listen(narrates: bool) -> DefaultGuard {
-    WARNED.take();
+    _ = (WARNED.take(), PARKED.take());
     tracing::subscriber::set_default(Listener { narrates })
+}
+
+/// When the log last said that this volume may be orphaned.
+pub fn last_warning_of(volume: &str) -> Option<Instant> {
+    WARNED.with_borrow(|warned| warned.get(volume).copied())
+}
+
+/// When the log last said that this volume's intent holds nothing any more, which its page says only later.
+pub fn last_set_aside(volume: &str) -> Option<Instant> {
+    PARKED.with_borrow(|parked| parked.get(volume).copied()).max(last_warning_of(volume))
 }
 
 /// Puts a name before each line that `work` logs.
@@ -64,8 +75,10 @@ impl Subscriber for Listener {
                 }
             }
         });
-        if *event.metadata().level() == Level::WARN && line.starts_with("A volume may be orphaned") {
-            WARNED.with_borrow_mut(|warned| warned.insert(volume));
+        if *event.metadata().level() == Level::WARN && line.starts_with("A volume may be orphaned volume=") {
+            WARNED.with_borrow_mut(|warned| warned.insert(volume, Instant::now()));
+        } else if line.starts_with("An intent is parked volume=") {
+            PARKED.with_borrow_mut(|parked| parked.insert(volume, Instant::now()));
         }
         if self.narrates {
             println!("{:9.3} {:7} {line}", age().as_secs_f64(), SPEAKER.get());

@@ -1,100 +1,215 @@
 //! The whole sidecar, unchanged, in a simulated world with a virtual clock. One seed decides a history.
 //!
-//! `script` deals out what users do and what goes wrong. `api` and `driver` stand in for the API server and the
-//! driver, and `audit` holds the promises. `docs/guarantees.md` lists what is injected and what is assumed.
+//! - `setup` and `script` deal out the flags, the driver and the steps: `users`, `by_hand` and `faults`.
+//! - `api` over `store`, and `driver` over `cloud`, are what a `process` talks to. `controllers` and `go_sidecar`
+//!   act beside it.
+//! - `data` judges each deletion, `invariants` each request, and `rest` the state at the end.
+//! - `cases` are single histories, written out.
 
 mod api;
-mod audit;
-mod clock;
+mod by_hand;
+mod cases;
 mod cloud;
 mod controllers;
-mod dice;
+mod data;
 mod driver;
-mod fuse;
+mod faults;
+mod go_sidecar;
+mod invariants;
 mod listener;
 mod objects;
 mod process;
+mod rest;
 mod script;
+mod seen;
+mod setup;
 mod store;
 mod users;
 mod world;
 
+use std::collections::BTreeMap;
+use std::fmt;
 use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use self::audit::{Promise, Violation};
+use self::invariants::{Invariant, Limit, Violation};
+use self::setup::Setup;
+use self::world::World;
 use crate::plan::safeguard::{DISABLED, Safeguard};
 
 /// `FROM..TO`, or one seed, whose history is then printed.
 const SEEDS_VARIABLE: &str = "SIMULATION_SEEDS";
 const USUAL_SEEDS: Range<u64> = 0..2000;
+/// A run gives up after so many broken histories.
+const MOST_VIOLATIONS: usize = 40;
 
 /// What is taken away, to show that the simulation would notice.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Handicap {
-    None,
-    NoJournal,
-    Without(Safeguard),
+enum Disabled {
+    Nothing,
+    Journal,
+    Safeguard(Safeguard),
 }
 
-fn history(seed: u64, handicap: Handicap, narrate: bool) -> Result<(), Violation> {
+/// What came of some histories.
+#[derive(Debug, Default, PartialEq)]
+struct Totals {
+    histories: u64,
+    /// By seed.
+    violations: BTreeMap<u64, Violation>,
+    /// How many histories reached each, and the lowest seed among them.
+    limits: BTreeMap<Limit, (u64, u64)>,
+    /// Volumes that their claims could not have, and that were saved as kept PVs.
+    abandoned: u64,
+    /// Those of them that the sidecar did not go on to reclaim.
+    kept: u64,
+}
+
+fn in_world<T>(
+    seed: u64,
+    setup: impl Fn() -> Setup,
+    narrates: bool,
+    play: impl AsyncFnOnce(Rc<World>) -> T,
+) -> T {
     fastrand::seed(seed);
-    DISABLED.set(if let Handicap::Without(safeguard) = handicap { Some(safeguard) } else { None });
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    let _listening = listener::listen(narrate);
-    tokio::task::LocalSet::new().block_on(&runtime, script::play(handicap == Handicap::NoJournal))
-}
-
-/// Runs the histories on every core, and stops at the first that breaks a promise.
-fn first_violation(seeds: Range<u64>, handicap: Handicap) -> Option<(u64, Violation)> {
-    let next = AtomicU64::new(seeds.start);
-    let search = || {
-        let unplayed = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        let found = unplayed.take_while(|seed| *seed < seeds.end).find_map(|seed| {
-            let outcome = std::panic::catch_unwind(|| history(seed, handicap, seeds.end - seeds.start == 1));
-            Some((seed, outcome.unwrap_or_else(|_| Err(Promise::NoPanic.broken("see above"))).err()?))
-        });
-        next.store(seeds.end, Ordering::Relaxed);
-        found
-    };
-    std::thread::scope(|scope| {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let searches: Vec<_> = (0..cores).map(|_| scope.spawn(search)).collect();
-        searches.into_iter().filter_map(|search| search.join().unwrap()).min_by_key(|(seed, _)| *seed)
+    let _listening = listener::listen(narrates);
+    tokio::task::LocalSet::new().block_on(&runtime, async {
+        let world = Rc::new(World::new(setup()));
+        tracing::trace!(setup = ?world.setup);
+        objects::furnish(&world);
+        world.store.expire_history();
+        play(world).await
     })
 }
 
+fn history(seed: u64, setup: impl Fn() -> Setup, disabled: Disabled, narrates: bool) -> Totals {
+    DISABLED.set(if let Disabled::Safeguard(safeguard) = disabled { Some(safeguard) } else { None });
+    let setup = || Setup { is_journal_disabled: disabled == Disabled::Journal, ..setup() };
+    in_world(seed, setup, narrates, async |world| {
+        let violations = script::play(world.clone()).await.err().map(|it| (seed, it)).into_iter().collect();
+        let limits = world.invariants.limits.take().into_iter().map(|limit| (limit, (1, seed))).collect();
+        let (abandoned, kept) = world.data.abandoned_and_kept();
+        Totals { histories: 1, violations, limits, abandoned, kept }
+    })
+}
+
+/// Plays the histories on every core, until there are `enough`.
+fn play(
+    seeds: Range<u64>,
+    history: impl Fn(u64) -> Totals + Sync,
+    enough: impl Fn(&Totals) -> bool + Sync,
+) -> Totals {
+    let (next, totals) = (AtomicU64::new(seeds.start), Mutex::new(Totals::default()));
+    let work = || {
+        let unplayed = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        for seed in unplayed.take_while(|seed| *seed < seeds.end) {
+            let played = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| history(seed)));
+            let mut totals = totals.lock().unwrap();
+            totals.add(played.unwrap_or_else(|_| {
+                let panic = Violation { invariant: Invariant::NoPanic, detail: "see above".into() };
+                Totals { histories: 1, violations: [(seed, panic)].into(), ..Totals::default() }
+            }));
+            if enough(&totals) {
+                break;
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        (0..std::thread::available_parallelism().map_or(1, usize::from)).for_each(|_| _ = scope.spawn(work));
+    });
+    totals.into_inner().unwrap()
+}
+
+impl Totals {
+    fn add(&mut self, other: Self) {
+        self.histories += other.histories;
+        self.abandoned += other.abandoned;
+        self.kept += other.kept;
+        self.violations.extend(other.violations);
+        for (limit, (count, seed)) in other.limits {
+            let sum = self.limits.entry(limit).or_insert((0, seed));
+            *sum = (sum.0 + count, sum.1.min(seed));
+        }
+    }
+
+    fn broken(&self, invariant: Invariant) -> usize {
+        self.violations.values().filter(|violation| violation.invariant == invariant).count()
+    }
+}
+
+impl fmt::Display for Totals {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let Self { histories, abandoned, kept, .. } = self;
+        let share = 100.0 * *kept as f64 / (*abandoned).max(1) as f64;
+        writeln!(
+            out,
+            "{histories} histories; {abandoned} abandoned volumes, of which {kept} ({share:.1}%) ended as kept"
+        )?;
+        for (limit, (count, seed)) in &self.limits {
+            writeln!(out, "{count:8} break {:?} at the known limit {limit:?} (seed {seed})", limit.breaks())?;
+        }
+        writeln!(out, "{:8} break an invariant in any other way", self.violations.len())?;
+        for (seed, Violation { invariant, detail }) in &self.violations {
+            writeln!(out, "seed {seed} breaks {invariant:?}: {detail}")?;
+        }
+        Ok(())
+    }
+}
+
 #[test]
-fn every_history_keeps_the_promises() {
+fn invariants_break_only_at_known_limits() {
     let seeds = std::env::var(SEEDS_VARIABLE).map_or(USUAL_SEEDS, |text| {
         let number =
             |text: &str| text.parse().unwrap_or_else(|_| panic!("{SEEDS_VARIABLE} must be N or FROM..TO"));
         text.split_once("..")
             .map_or_else(|| number(&text)..number(&text) + 1, |(from, to)| number(from)..number(to))
     });
-    if let Some((seed, violation)) = first_violation(seeds.clone(), Handicap::None) {
-        panic!("seed {seed}: {violation:?}\nto see its history: hack/simulate.sh {seed}");
-    }
-    println!("{} histories kept every promise", seeds.count());
+    let narrates = seeds.end - seeds.start == 1;
+    let history = |seed| history(seed, Setup::random, Disabled::Nothing, narrates);
+    let totals = play(seeds, history, |totals| totals.violations.len() >= MOST_VIOLATIONS);
+    print!("{totals}");
+    assert!(totals.violations.is_empty(), "to see a history: hack/simulate.sh SEED");
+    // A sidecar that kept everything would pass all else.
+    assert!(totals.abandoned < 100 || totals.kept < totals.abandoned * 9 / 10);
 }
 
 #[test]
 fn a_seed_decides_the_whole_history() {
-    let ending = |seed| (history(seed, Handicap::None, false), fastrand::u64(..));
+    let ending = |seed| (history(seed, Setup::random, Disabled::Nothing, false), fastrand::u64(..));
     (0..20).for_each(|seed| assert_eq!(ending(seed), ending(seed), "seed {seed}"));
 }
 
 #[test]
-fn it_notices_each_missing_defence() {
+fn without_the_journal_volumes_are_lost() {
+    let is_noticed = |totals: &Totals| {
+        [Invariant::NoVolumeLost, Invariant::RequestsStayFixed].iter().all(|it| totals.broken(*it) > 0)
+    };
+    assert!(is_noticed(&play(
+        0..10_000,
+        |seed| history(seed, Setup::random, Disabled::Journal, false),
+        is_noticed
+    )));
+}
+
+#[test]
+fn without_any_one_safeguard_an_invariant_breaks() {
     use Safeguard::*;
-    let safeguards = [FreshRead, SharedDisks];
-    let handicaps =
-        safeguards.map(|safeguard| (Handicap::Without(safeguard), &[Promise::NoDataDestroyed][..]));
-    let without_journal = (Handicap::NoJournal, &[Promise::NoVolumeLost, Promise::RequestsStayPinned][..]);
-    for (handicap, promises) in [without_journal].into_iter().chain(handicaps) {
-        let found = first_violation(0..100_000, handicap);
-        println!("{handicap:?}: {found:?}");
-        assert!(found.is_some_and(|(_, violation)| promises.contains(&violation.promise)), "{handicap:?}");
+    let proof = [ClaimUnused, OtherPvs, PvsByHand, NameInId, NameReused, WholeRecord];
+    for safeguard in proof.into_iter().chain([ClassPolicy, FreshClaim, FreshRead, StaleRelease, SharedDisks])
+    {
+        let invariant =
+            if safeguard == ClassPolicy { Invariant::ClassPolicyHolds } else { Invariant::NoDataDestroyed };
+        let history = |seed, disabled| history(seed, || Setup::aimed_at(safeguard), disabled, false);
+        let is_noticed = |totals: &Totals| totals.broken(invariant) > 0;
+        let totals = play(0..5000, |seed| history(seed, Disabled::Safeguard(safeguard)), is_noticed);
+        println!("{safeguard:?}: {:?}", totals.violations);
+        assert!(is_noticed(&totals), "{safeguard:?}");
+        for seed in totals.violations.into_keys() {
+            assert_eq!(history(seed, Disabled::Nothing).violations, [].into(), "even with {safeguard:?}");
+        }
     }
 }

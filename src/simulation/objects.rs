@@ -1,102 +1,133 @@
-//! The cluster's furniture.
+//! The objects that a cluster starts with, and those that people and controllers write.
 
-use super::store::Store;
+use super::cloud::{Ids, gce_id};
+use super::world::{World, chance};
 use crate::cluster::election::{Epoch, holder};
 use crate::journal::page::Page;
+use crate::journal::unconfirmed::UnconfirmedList;
 use crate::model::*;
+use crate::plan::affinity;
 
-pub const DRIVER: &str = "sim.csi.test";
-pub const ZONE_KEY: &str = "sim.csi.test/zone";
+pub const ZONE_KEY: &str = "topology.gke.io/zone";
+const IN_TREE_ZONE_KEY: &str = "topology.kubernetes.io/zone";
+pub const IN_TREE_NAME: &str = "kubernetes.io/gce-pd";
+pub const ZONES: [&str; 3] = ["us-east1-a", "us-east1-b", "us-east1-c"];
+/// The first two nodes, each in the zone of the same index. They also run the sidecars.
+pub const NODES: [&str; 2] = ["one", "two"];
 pub const NAMESPACE: &str = "default";
+/// A namespace that is deleted now and then.
+pub const TEAM: &str = "team";
 pub const PV_PROTECTION: &str = "kubernetes.io/pv-protection";
-pub const CLASSES: [&str; 3] = ["now", "late", "kept"];
+pub const CLAIM_PROTECTION: &str = "kubernetes.io/pvc-protection";
+/// Takes its Secret from the claim's namespace.
+pub const TENANT_CLASS: &str = "now";
+pub const LATE_CLASS: &str = "late";
+pub const RETAIN_CLASS: &str = "kept";
+pub const CLASSES: [&str; 3] = [TENANT_CLASS, LATE_CLASS, RETAIN_CLASS];
 pub const SECRET: &str = "credentials";
+/// A value of the parameter `flavour` that crashes the driver.
+pub const POISON: &str = "poison";
+/// An annotation that stands for whatever keeps a claim or a PV from being decoded.
+pub const UNDECODABLE: &str = "simulation/undecodable";
 const ATTRIBUTES: &str = "fast";
 
 fn meta(namespace: &str, name: &str) -> Meta {
     Meta { namespace: namespace.into(), name: name.into(), ..Meta::default() }
 }
 
-fn map<const N: usize>(pairs: [(&str, &str); N]) -> Map {
+pub fn map<const N: usize>(pairs: [(&str, &str); N]) -> Map {
     pairs.into_iter().map(|(key, value)| (key.into(), value.into())).collect()
 }
 
+pub fn new_uid() -> String {
+    uuid::Builder::from_random_bytes(fastrand::u128(..).to_le_bytes()).into_uuid().to_string()
+}
+
+pub fn driver_name(world: &World) -> &'static str {
+    if world.setup.ids == Ids::Gce { "pd.csi.storage.gke.io" } else { "sim.csi.test" }
+}
+
 /// Adds what a working cluster needs and this one lacks.
-pub fn furnish(store: &Store) {
-    for name in CLASSES.into_iter().filter(|name| store.get::<Class>(&Key::global(*name)).is_none()) {
-        store.put(class(name, "plain"));
+pub fn furnish(world: &World) {
+    let store = &world.store;
+    for name in CLASSES.into_iter().filter(|name| !store.has(Kind::Class, &Key::global(*name))) {
+        store.put(class(world, name));
     }
-    store.put_object(Kind::Secret, Key::new(NAMESPACE, SECRET), Secret::default().into());
-    store.put(AttributesClass {
-        metadata: meta("", ATTRIBUTES),
-        driver_name: DRIVER.into(),
-        parameters: map([("iops", "9")]),
-    });
-    while store.all::<Node>().len() < 2 {
-        add_node(store);
+    for namespace in [NAMESPACE, TEAM].into_iter().filter(|it| *it != TEAM || !world.is_team_gone.get()) {
+        if !store.has(Kind::Secret, &Key::new(namespace, SECRET)) {
+            store.put_object(Kind::Secret, Key::new(namespace, SECRET), Secret::default().into());
+        }
+    }
+    if !store.has(Kind::AttributesClass, &Key::global(ATTRIBUTES)) {
+        let (driver_name, parameters) = (driver_name(world).into(), map([("iops", "9")]));
+        store.put(AttributesClass { metadata: meta("", ATTRIBUTES), driver_name, parameters });
+    }
+    for (name, zone) in NODES.into_iter().zip(ZONES) {
+        if store.keys(Kind::Node).len() < NODES.len() && !store.has(Kind::Node, &Key::global(name)) {
+            add_node(world, name, zone);
+        }
     }
 }
 
-pub fn class(name: &str, flavour: &str) -> Class {
-    let mut parameters = map([("flavour", flavour)]);
-    if name == "now" {
-        let key = "csi.storage.k8s.io/provisioner-secret";
-        parameters.extend(map([(&format!("{key}-name"), SECRET), (&format!("{key}-namespace"), NAMESPACE)]));
+pub fn class(world: &World, name: &str) -> Class {
+    let mut parameters = map([("flavour", "plain")]);
+    if name == TENANT_CLASS {
+        parameters.extend(map([
+            ("csi.storage.k8s.io/provisioner-secret-name", SECRET),
+            ("csi.storage.k8s.io/provisioner-secret-namespace", "${pvc.namespace}"),
+        ]));
     }
+    let is_in_tree = world.setup.has_in_tree_classes && name != TENANT_CLASS;
     Class {
         metadata: meta("", name),
-        provisioner: DRIVER.into(),
+        provisioner: if is_in_tree { IN_TREE_NAME } else { driver_name(world) }.into(),
         parameters,
-        reclaim_policy: Some(if name == "kept" { "Retain" } else { "Delete" }.into()),
-        volume_binding_mode: Some(if name == "late" { "WaitForFirstConsumer" } else { "Immediate" }.into()),
+        reclaim_policy: Some(if name == RETAIN_CLASS { "Retain" } else { "Delete" }.into()),
+        volume_binding_mode: Some(
+            if name == LATE_CLASS { "WaitForFirstConsumer" } else { "Immediate" }.into(),
+        ),
         ..Class::default()
     }
 }
 
-pub fn add_node(store: &Store) {
-    let metadata = meta("", &format!("node-{}", store.version()));
-    let registration = Registration { name: DRIVER.into(), topology_keys: vec![ZONE_KEY.into()] };
-    store.put(CsiNode { metadata: metadata.clone(), spec: CsiNodeSpec { drivers: vec![registration] } });
-    store.put(Node {
-        metadata: Meta { labels: map([(ZONE_KEY, ["a", "b", "c"][fastrand::usize(..3)])]), ..metadata },
-    });
+pub fn add_node(world: &World, name: &str, zone: &str) {
+    let drivers =
+        vec![Registration { name: driver_name(world).into(), topology_keys: vec![ZONE_KEY.into()] }];
+    world.store.put(CsiNode { metadata: meta("", name), spec: CsiNodeSpec { drivers } });
+    world.store.put(Node { metadata: Meta { labels: map([(ZONE_KEY, zone)]), ..meta("", name) } });
 }
 
 /// Its handle is its name.
-pub fn add_snapshot(store: &Store) -> Snapshot {
-    let name = format!("snapshot-{}", store.version());
+pub fn add_snapshot(world: &World, namespace: &str) -> Snapshot {
+    let name = format!("snapshot-{}", world.store.tick());
     let (bound_volume_snapshot_content_name, ready_to_use) = (Some(name.clone()), Some(true));
     let status = SnapshotStatus { bound_volume_snapshot_content_name, ready_to_use, restore_size: None };
-    store.put(Snapshot { metadata: meta(NAMESPACE, &name), status });
-    let snapshot: Snapshot = store.get(&Key::new(NAMESPACE, &name)).unwrap();
-    store.put(SnapshotContent {
+    let snapshot = Snapshot { metadata: Meta { uid: new_uid(), ..meta(namespace, &name) }, status };
+    world.store.put(SnapshotContent {
         metadata: meta("", &name),
         spec: ContentSpec {
-            driver: DRIVER.into(),
+            driver: driver_name(world).into(),
             source_volume_mode: None,
             volume_snapshot_ref: reference(&snapshot.metadata),
         },
         status: ContentStatus { snapshot_handle: Some(name) },
     });
+    world.store.put(snapshot.clone());
     snapshot
 }
 
-fn reference(to: &Meta) -> Reference {
-    Reference {
-        namespace: to.namespace.clone(),
-        name: to.name.clone(),
-        uid: to.uid.clone(),
-        ..Reference::default()
-    }
+pub fn reference(to: &Meta) -> Reference {
+    let (namespace, name, uid) = (to.namespace.clone(), to.name.clone(), to.uid.clone());
+    Reference { namespace, name, uid, ..Reference::default() }
 }
 
-pub fn claim(name: &str, class: &str, source: Option<(Kind, &Meta)>, has_attributes: bool) -> Claim {
-    let data_source = source.map(|(kind, source)| {
+pub fn claim(world: &World, key: &Key, class: &str, source: Option<(Kind, String)>) -> Claim {
+    let data_source = source.map(|(kind, name)| {
         let Resource { group, kind, .. } = kind.resource();
         Box::new(SourceReference {
             api_group: group.into(),
             kind: kind.into(),
-            name: source.name.clone(),
+            name,
             namespace: String::new(),
         })
     });
@@ -106,39 +137,82 @@ pub fn claim(name: &str, class: &str, source: Option<(Kind, &Meta)>, has_attribu
             requests: vec![Amount { resource: "storage".into(), quantity: Quantity { text: "1Gi".into() } }],
         },
         storage_class_name: Some(class.into()),
-        volume_attributes_class_name: has_attributes.then(|| ATTRIBUTES.into()),
+        volume_attributes_class_name: chance(0.05).then(|| ATTRIBUTES.into()),
         data_source,
         ..ClaimSpec::default()
     };
-    let metadata = Meta { annotations: map([(names::STORAGE_PROVISIONER, DRIVER)]), ..meta(NAMESPACE, name) };
+    let mut uid = new_uid();
+    // Among many claims, short names collide. Here there are few, so their UIDs start alike.
+    if world.setup.naming.uid_length.is_some() {
+        uid.replace_range(..8, &format!("abcdef0{}", fastrand::u8(..4)));
+    }
+    let metadata = Meta {
+        uid,
+        annotations: map([(names::STORAGE_PROVISIONER, driver_name(world))]),
+        finalizers: Vec::from_iter(fastrand::bool().then(|| CLAIM_PROTECTION.into())),
+        ..meta(&key.namespace, &key.name)
+    };
     Claim { metadata, spec, ..Claim::default() }
 }
 
-/// A PV that an operator writes for a disk that exists.
-pub fn imported(name: &str, id: &str, claim: Option<&Claim>) -> Pv {
-    let csi = CsiSource { driver: DRIVER.into(), volume_handle: id.into(), ..CsiSource::default() };
+/// With policy Retain, and no claim.
+pub fn csi_pv(world: &World, name: &str, handle: &str, zone: &str) -> Pv {
+    let csi =
+        CsiSource { driver: driver_name(world).into(), volume_handle: handle.into(), ..CsiSource::default() };
     let spec = VolumeSpec {
         source: VolumeSource { csi: Some(Box::new(csi)), ..VolumeSource::default() },
-        claim_ref: claim.map(|claim| reference(&claim.metadata)),
         persistent_volume_reclaim_policy: "Retain".into(),
+        node_affinity: affinity::from_reply(&[csi::Topology { segments: map([(ZONE_KEY, zone)]) }]),
         ..VolumeSpec::default()
     };
     Pv { metadata: meta("", name), spec, ..Pv::default() }
 }
 
-pub fn attachment(volume: &str) -> Attachment {
-    let source = AttachmentSource { persistent_volume_name: Some(volume.into()) };
-    Attachment { metadata: meta("", volume), spec: AttachmentSpec { source, node_name: "node".into() } }
+/// With policy Retain, and no claim.
+pub fn in_tree_pv(name: &str, disk: &str, zone: &str) -> Pv {
+    let (disk, labels) =
+        (GceDisk { pd_name: disk.into(), ..GceDisk::default() }, map([(IN_TREE_ZONE_KEY, zone)]));
+    let spec = VolumeSpec {
+        source: VolumeSource { gce_persistent_disk: Some(Box::new(disk)), ..VolumeSource::default() },
+        persistent_volume_reclaim_policy: "Retain".into(),
+        node_affinity: affinity::from_reply(&[csi::Topology { segments: labels.clone() }]),
+        ..VolumeSpec::default()
+    };
+    Pv { metadata: Meta { labels, ..meta("", name) }, spec, ..Pv::default() }
 }
 
-pub fn handle(volume: &Pv) -> &str {
-    &volume.spec.source.csi.as_ref().unwrap().volume_handle
+pub fn attachment(pv: &str) -> Attachment {
+    let source = AttachmentSource { persistent_volume_name: Some(pv.into()) };
+    Attachment { metadata: meta("", pv), spec: AttachmentSpec { source, node_name: NODES[0].into() } }
+}
+
+pub fn zone_of(pv: &Pv) -> Option<&str> {
+    let rules = &pv.affinity_terms()?.first()?.match_expressions;
+    Some(&rules.iter().find(|rule| [ZONE_KEY, IN_TREE_ZONE_KEY].contains(&&*rule.key))?.values[0])
+}
+
+/// What the driver is given when a pod uses the PV.
+pub fn handle_of(pv: &Pv) -> String {
+    match &pv.spec.source.gce_persistent_disk {
+        Some(disk) => gce_id("UNSPECIFIED", zone_of(pv).unwrap(), &disk.pd_name),
+        None => pv.spec.source.csi.as_ref().unwrap().volume_handle.clone(),
+    }
+}
+
+pub fn is_undecodable(object: &Object) -> bool {
+    match object {
+        Object::Claim(claim) => claim.metadata.annotations.contains_key(UNDECODABLE),
+        Object::Pv(pv) => pv.metadata.annotations.contains_key(UNDECODABLE),
+        _ => false,
+    }
 }
 
 /// For the narration.
 pub fn summary(object: &Object) -> String {
     let life = |meta: &Meta| {
-        format!("{} deleting={} finalizers={}", meta.uid, meta.is_deleting(), meta.finalizers.len())
+        let deleting = if meta.is_deleting() { " Terminating" } else { "" };
+        let undecodable = if is_undecodable(object) { " undecodable" } else { "" };
+        format!("{}{deleting}{undecodable} finalizers={}", meta.uid, meta.finalizers.len())
     };
     match object {
         Object::Claim(claim) => {
@@ -146,17 +220,22 @@ pub fn summary(object: &Object) -> String {
             let (class, node, volume) = (claim.class_name(), claim.selected_node(), &claim.spec.volume_name);
             format!("{} {class} node={node:?} source={source:?} volume={volume}", life(&claim.metadata))
         }
-        Object::Pv(volume) => {
-            let (policy, phase) = (&volume.spec.persistent_volume_reclaim_policy, &volume.status.phase);
-            format!("{} {} {policy} {phase}", life(&volume.metadata), handle(volume))
+        Object::Pv(pv) => {
+            let (policy, phase) = (&pv.spec.persistent_volume_reclaim_policy, &pv.status.phase);
+            let claim =
+                pv.spec.claim_ref.as_ref().map(|it| format!("{}/{} {}", it.namespace, it.name, it.uid));
+            format!("{} {} {policy} {phase} claim={claim:?}", life(&pv.metadata), handle_of(pv))
         }
+        Object::Class(class) => format!("{} {}", class.parameters["flavour"], class.reclaim_policy()),
         Object::Snapshot(snapshot) => life(&snapshot.metadata),
-        Object::Lease(lease) => match Page::read(lease) {
-            Ok(page) => format!(
-                "{:?}",
-                Vec::from_iter(page.records.iter().map(|it| (&it.intent.volume, it.id % 1000, &it.status)))
-            ),
-            Err(_) => format!("{} {:?}", holder(lease), Epoch::of(lease)),
+        Object::Lease(lease) => match (Page::read(lease), UnconfirmedList::read(lease)) {
+            (Ok(page), _) => {
+                let records =
+                    page.records.iter().map(|it| (&it.intent.volume, it.id % 1000, it.status.state()));
+                format!("{:?}", Vec::from_iter(records))
+            }
+            (_, Ok(list)) => format!("{:?}", Vec::from_iter(list.volumes.iter().map(|it| &it.volume))),
+            _ => format!("{} {}", holder(lease), Epoch::of(lease).transitions),
         },
         _ => String::new(),
     }

@@ -1,63 +1,91 @@
 //! One sidecar process. A crash drops its future, and with it all that it remembered.
 
-use std::cell::OnceCell;
-use std::rc::{Rc, Weak};
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::BTreeSet;
+use std::rc::Rc;
 
 use tokio::task::{JoinHandle, spawn_local};
 use tracing::trace;
 
-use super::api::Connection;
-use super::clock::now;
+use super::api::ApiServer;
 use super::driver::Socket;
-use super::fuse::Fuse;
+use super::invariants::Release;
 use super::listener;
-use super::world::World;
+use super::objects::{NODES, ZONES};
+use super::seen::Seen;
+use super::world::{World, now};
 use crate::cluster::election::Identity;
-use crate::model::config::Config;
+use crate::model::config::JournalMode;
+use crate::runtime::Signal;
+use crate::runtime::health::Health;
 use crate::sidecar::{Environment, Sidecar};
 
 pub struct Process {
     sidecar: Rc<Sidecar>,
-    fuse: Rc<Fuse>,
+    link: Rc<Link>,
     task: JoinHandle<()>,
 }
 
+/// What the API server and the driver know of the process that calls them.
+pub struct Link {
+    pub world: Rc<World>,
+    pub crash: CrashAfter,
+    pub seen: Seen,
+    /// The volumes that it has asked for although another process had saved their PVs.
+    pub late_repeats: RefCell<BTreeSet<String>>,
+    /// The zone of its node, in node deployment.
+    pub node: Option<&'static str>,
+    journal: JournalMode,
+    health: OnceCell<Rc<Health>>,
+}
+
+/// Ends a process after so many actions, so that crashes fall between any two of them.
+#[derive(Default)]
+pub struct CrashAfter {
+    left: Cell<Option<u32>>,
+    crashed: Signal,
+}
+
 impl Process {
-    /// Unless `is_forgiven`, a volume that it starts without its journal counts as a leak like any other.
-    pub fn start(world: &Rc<World>, config: Config, hostname: &'static str, is_forgiven: bool) -> Self {
-        trace!(hostname, journal = ?config.journal, elects = config.election.is_some(), "Starting a sidecar");
-        let (fuse, own) = (Rc::new(Fuse::default()), Rc::new(OnceCell::<Weak<Sidecar>>::new()));
-        let backend = Rc::new(Connection { world: world.clone(), fuse: fuse.clone() });
-        let seen = own.clone();
-        let is_unjournaled = Rc::new(move || {
-            let notes = seen.get().and_then(Weak::upgrade).unwrap().health.notes();
-            is_forgiven && notes.iter().any(|note| note.contains("working from memory"))
-        });
+    /// In node deployment, `slot` is its node.
+    pub fn start(world: &Rc<World>, slot: usize, journal: JournalMode) -> Self {
+        let hostname = NODES[slot];
+        trace!(hostname, ?journal, "Starting a sidecar");
+        let (crash, seen, late_repeats, health) = Default::default();
+        let node = world.setup.is_per_node.then_some(ZONES[slot]);
+        let link = Rc::new(Link { world: world.clone(), crash, seen, late_repeats, node, journal, health });
+        let backend = Rc::new(ApiServer(link.clone()));
         let environment = Environment {
             election_backend: backend.clone(),
             capacity: None,
             backend,
-            endpoint: Rc::new(Socket { world: world.clone(), fuse: fuse.clone(), is_unjournaled }),
+            endpoint: Rc::new(Socket(link.clone())),
             clock: now,
             hostname: hostname.into(),
             identity: Identity::fixed,
         };
-        let sidecar = Rc::new(Sidecar::new(config, environment));
-        own.set(Rc::downgrade(&sidecar)).unwrap();
-        let (running, burning) = (sidecar.clone(), fuse.clone());
+        let sidecar = Rc::new(Sidecar::new(world.setup.config(hostname, journal), environment));
+        link.health.get_or_init(|| sidecar.health.clone());
+        let (running, watched) = (sidecar.clone(), link.clone());
         let task = spawn_local(listener::speaking_as(hostname, async move {
+            let crash = &watched.crash;
             tokio::select! {
                 biased;
-                () = burning.until_blown() => trace!("Crashed"),
+                () = crash.crashed.until(|| crash.is_due()) => trace!("Crashed"),
                 outcome = running.run() => outcome.unwrap(),
             }
+            watched.world.invariants.note_end(&watched);
         }));
-        Self { sidecar, fuse, task }
+        Self { sidecar, link, task }
     }
 
-    /// `None` lets it live.
+    /// `None` lets it live, unless it has crashed already.
     pub fn crash_after(&self, actions: Option<u32>) {
-        self.fuse.set(actions);
+        let crash = &self.link.crash;
+        if !crash.is_due() {
+            crash.left.set(actions);
+            crash.crashed.raise();
+        }
     }
 
     pub fn terminate(&self) {
@@ -72,5 +100,34 @@ impl Process {
     pub async fn kill(self) {
         self.crash_after(Some(0));
         self.task.await.unwrap();
+    }
+}
+
+impl Link {
+    /// Whether the process is told to, or says that it does, work without its journal. With `is_journal_disabled`
+    /// nobody is told, so that the loss shows.
+    pub fn admits_no_journal(&self) -> bool {
+        let says_so =
+            || self.health.get().unwrap().notes().iter().any(|it| it.contains("working from memory"));
+        !self.world.setup.is_journal_disabled && (self.journal == JournalMode::Off || says_so())
+    }
+
+    pub fn release_sent(&self) -> Release {
+        Release { sent: self.world.store.tick(), node: self.node, has_journal: !self.admits_no_journal() }
+    }
+}
+
+impl CrashAfter {
+    /// Before and after each action.
+    pub async fn count(&self) {
+        self.left.set(self.left.get().map(|left| left.saturating_sub(1)));
+        if self.is_due() {
+            self.crashed.raise();
+            std::future::pending().await
+        }
+    }
+
+    fn is_due(&self) -> bool {
+        self.left.get() == Some(0)
     }
 }

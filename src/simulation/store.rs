@@ -4,23 +4,49 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use tokio::time::Instant;
 use tracing::trace;
 
-use super::clock::now;
-use crate::cluster::Change;
-use crate::model::{Key, Kind, Meta, Object, Record};
+use super::objects::{new_uid, summary};
+use super::world::now;
+use crate::model::{Claim, Key, Kind, Meta, Object, Pv, Record};
 use crate::runtime::Signal;
+
+/// Counts all writes. Unlike a resource version, it does not go back when etcd is restored.
+pub type Tick = u64;
 
 #[derive(Default)]
 pub struct Store {
-    objects: RefCell<BTreeMap<Kind, BTreeMap<Key, Object>>>,
-    /// An object's version is its place in here, counted from 1.
-    pub history: RefCell<Vec<(Kind, Key, Change<Object>)>>,
-    /// No watch can start before this version.
-    pub compacted: Cell<usize>,
-    /// How many times all watches were closed.
+    objects: RefCell<BTreeMap<Kind, BTreeMap<Key, Rc<Object>>>>,
+    /// The two kinds that are looked through all the time, in a form that is cheap to hand out.
+    claims: RefCell<BTreeMap<Key, Rc<Claim>>>,
+    pvs: RefCell<BTreeMap<Key, Rc<Pv>>>,
+    /// A write's resource version is its place in here, counted from 1.
+    pub history: RefCell<Vec<Write>>,
+    /// By kind, the oldest version from which a watch is served.
+    pub oldest: RefCell<BTreeMap<Kind, usize>>,
+    /// How many times all watches have failed.
     pub cuts: Cell<u32>,
+    pub restores: Cell<u32>,
+    tick: Cell<Tick>,
     signals: RefCell<BTreeMap<Kind, Rc<Signal>>>,
+}
+
+#[derive(Clone)]
+pub struct Write {
+    pub kind: Kind,
+    pub key: Key,
+    pub verb: Verb,
+    pub object: Rc<Object>,
+    pub tick: Tick,
+    pub at: Instant,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Verb {
+    Added,
+    Modified,
+    Deleted,
 }
 
 pub fn meta_of(object: &mut Object) -> Option<&mut Meta> {
@@ -44,6 +70,10 @@ impl Store {
         self.history.borrow().len()
     }
 
+    pub fn tick(&self) -> Tick {
+        self.tick.get()
+    }
+
     pub fn signal(&self, kind: Kind) -> Rc<Signal> {
         self.signals.borrow_mut().entry(kind).or_default().clone()
     }
@@ -53,12 +83,38 @@ impl Store {
         self.signals.borrow().values().for_each(|signal| signal.raise());
     }
 
-    pub fn object(&self, kind: Kind, key: &Key) -> Option<Object> {
-        self.objects.borrow().get(&kind)?.get(key).cloned()
+    /// As a restart of the API server does.
+    pub fn expire_history(&self) {
+        let kinds = Vec::from_iter(self.signals.borrow().keys().copied().chain([Kind::Claim, Kind::Pv]));
+        self.oldest.replace(kinds.into_iter().map(|kind| (kind, self.version())).collect());
     }
 
-    pub fn objects(&self, kind: Kind) -> Vec<(Key, Object)> {
+    /// Sets etcd back to a backup. Later versions will be given out again.
+    pub fn restore(&self, version: usize) {
+        let mut history = self.history.take();
+        history.truncate(version);
+        let _ = (self.objects.take(), self.claims.take(), self.pvs.take());
+        history.into_iter().for_each(|write| self.apply(write));
+        self.restores.set(self.restores.get() + 1);
+        self.tick.set(self.tick() + 1);
+        self.expire_history();
+        self.cut_watches();
+    }
+
+    pub fn object(&self, kind: Kind, key: &Key) -> Option<Object> {
+        self.objects.borrow().get(&kind)?.get(key).map(|object| Object::clone(object))
+    }
+
+    pub fn has(&self, kind: Kind, key: &Key) -> bool {
+        self.objects.borrow().get(&kind).is_some_and(|all| all.contains_key(key))
+    }
+
+    pub fn objects(&self, kind: Kind) -> Vec<(Key, Rc<Object>)> {
         self.objects.borrow().get(&kind).cloned().into_iter().flatten().collect()
+    }
+
+    pub fn keys(&self, kind: Kind) -> Vec<Key> {
+        self.objects.borrow().get(&kind).into_iter().flat_map(BTreeMap::keys).cloned().collect()
     }
 
     pub fn get<R: Record>(&self, key: &Key) -> Option<R> {
@@ -66,14 +122,29 @@ impl Store {
     }
 
     pub fn all<R: Record>(&self) -> Vec<R> {
-        let objects = self.objects.borrow();
-        objects
-            .get(&R::KIND)
-            .into_iter()
-            .flat_map(BTreeMap::values)
-            .cloned()
-            .filter_map(R::from_object)
-            .collect()
+        self.keys(R::KIND).iter().filter_map(|key| self.get(key)).collect()
+    }
+
+    pub fn claims(&self) -> Vec<Rc<Claim>> {
+        self.claims.borrow().values().cloned().collect()
+    }
+
+    pub fn pvs(&self) -> Vec<Rc<Pv>> {
+        self.pvs.borrow().values().cloned().collect()
+    }
+
+    /// The claim that has the name in the PV's `claimRef`, whatever its UID.
+    pub fn claim_named_by(&self, pv: &Pv) -> Option<Rc<Claim>> {
+        let wanted = pv.spec.claim_ref.as_ref()?;
+        let is_named = |key: &Key| key.name == wanted.name && key.namespace == wanted.namespace;
+        self.claims.borrow().iter().find(|(key, _)| is_named(key)).map(|(_, claim)| claim.clone())
+    }
+
+    /// The object as it was at `tick`.
+    pub fn as_of<R: Record>(&self, key: &Key, tick: Tick) -> Option<R> {
+        let history = self.history.borrow();
+        let last = history.iter().rfind(|it| it.tick <= tick && it.kind == R::KIND && it.key == *key)?;
+        R::from_object(Object::clone(&last.object)).filter(|_| last.verb != Verb::Deleted)
     }
 
     /// Creates or replaces an object that has its name in its metadata.
@@ -84,45 +155,60 @@ impl Store {
     }
 
     pub fn put_object(&self, kind: Kind, key: Key, mut object: Object) {
-        let version = (self.version() + 1).to_string();
-        let mut is_gone = false;
+        let mut verb = if self.has(kind, &key) { Verb::Modified } else { Verb::Added };
         if let Object::Lease(lease) = &mut object {
-            lease.metadata.uid.get_or_insert_with(|| version.clone());
-            lease.metadata.resource_version = Some(version);
+            lease.metadata.uid.get_or_insert_with(new_uid);
         } else if let Some(meta) = meta_of(&mut object) {
             if meta.uid.is_empty() {
-                (meta.uid, meta.creation_timestamp) = (format!("u{version}"), Some(now().into()));
+                meta.uid = new_uid();
             }
-            meta.resource_version = version;
-            is_gone = meta.is_deleting() && meta.finalizers.is_empty();
+            meta.creation_timestamp.get_or_insert_with(|| now().into());
+            if meta.is_deleting() && meta.finalizers.is_empty() {
+                verb = Verb::Deleted;
+            }
         }
-        self.commit(kind, key, object, is_gone);
+        self.commit(kind, key, verb, object);
     }
 
     /// An object with finalizers is only marked.
     pub fn delete(&self, kind: Kind, key: &Key) {
         let Some(mut object) = self.object(kind, key) else { return };
-        match meta_of(&mut object) {
+        match meta_of(&mut object).filter(|meta| !meta.finalizers.is_empty()) {
             Some(meta) if meta.is_deleting() => {}
             Some(meta) => {
                 meta.deletion_timestamp = Some(now().into());
-                self.put_object(kind, key.clone(), object);
+                self.commit(kind, key.clone(), Verb::Modified, object);
             }
-            None => self.commit(kind, key.clone(), object, true),
+            None => self.commit(kind, key.clone(), Verb::Deleted, object),
         }
     }
 
-    fn commit(&self, kind: Kind, key: Key, object: Object, is_gone: bool) {
-        trace!(?kind, %key, is_gone, state = super::objects::summary(&object), "Stored");
-        let mut objects = self.objects.borrow_mut();
-        let change = if is_gone {
-            objects.entry(kind).or_default().remove(&key);
-            Change::Deleted(object)
-        } else {
-            objects.entry(kind).or_default().insert(key.clone(), object.clone());
-            Change::Modified(object)
-        };
-        self.history.borrow_mut().push((kind, key, change));
+    fn commit(&self, kind: Kind, key: Key, verb: Verb, mut object: Object) {
+        let version = (self.version() + 1).to_string();
+        trace!("{verb:?} {kind:?} {key} at {version}: {}", summary(&object));
+        if let Object::Lease(lease) = &mut object {
+            lease.metadata.resource_version = Some(version);
+        } else if let Some(meta) = meta_of(&mut object) {
+            meta.resource_version = version;
+        }
+        self.tick.set(self.tick() + 1);
+        self.apply(Write { kind, key, verb, object: object.into(), tick: self.tick(), at: Instant::now() });
         self.signal(kind).raise();
+    }
+
+    fn apply(&self, write: Write) {
+        fn set<T>(all: &mut BTreeMap<Key, Rc<T>>, write: &Write, value: Rc<T>) {
+            match write.verb {
+                Verb::Deleted => all.remove(&write.key),
+                _ => all.insert(write.key.clone(), value),
+            };
+        }
+        set(self.objects.borrow_mut().entry(write.kind).or_default(), &write, write.object.clone());
+        match &*write.object {
+            Object::Claim(claim) => set(&mut self.claims.borrow_mut(), &write, Claim::clone(claim).into()),
+            Object::Pv(pv) => set(&mut self.pvs.borrow_mut(), &write, Pv::clone(pv).into()),
+            _ => {}
+        }
+        self.history.borrow_mut().push(write);
     }
 }

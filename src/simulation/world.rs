@@ -1,34 +1,100 @@
-//! All that exists in one history.
+//! All that exists in one history, its virtual clock, and the random choices that follow from its seed.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::time::Duration;
 
+use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::audit::Audit;
 use super::cloud::Cloud;
+use super::data::Data;
+use super::invariants::Invariants;
+use super::setup::Setup;
 use super::store::Store;
 use crate::model::Kind;
 
-#[derive(Default)]
 pub struct World {
+    pub setup: Setup,
     pub store: Store,
     pub cloud: Cloud,
-    pub audit: Audit,
-    pub weather: RefCell<Weather>,
+    pub data: Data,
+    pub invariants: Invariants,
+    pub rates: RefCell<FaultRates>,
+    /// The namespace `objects::TEAM` has been deleted, and not made again.
+    pub is_team_gone: Cell<bool>,
 }
 
 /// What is going wrong just now. The default is nothing.
 #[derive(Default)]
-pub struct Weather {
+pub struct FaultRates {
     /// The chance that an API request is lost, slow, or of unknown outcome.
-    pub api_trouble: f64,
+    pub api: f64,
     /// The chance that a driver call goes wrong.
-    pub driver_trouble: f64,
+    pub driver: f64,
     pub api_down_until: Option<Instant>,
     pub driver_down_until: Option<Instant>,
+    /// Until then CreateVolume makes its disk, and does not answer in time.
+    pub driver_slow_until: Option<Instant>,
     /// A verb, or all of them, on a kind.
     pub forbidden: Option<(Option<&'static str>, Kind)>,
-    /// Watches that stay open and deliver nothing until then.
-    pub stalls: BTreeMap<Kind, Instant>,
+    pub lags: BTreeMap<Kind, Lag>,
+}
+
+/// Watches stay open, and deliver each event this much later.
+#[derive(Clone, Copy)]
+pub struct Lag {
+    pub by: Duration,
+    pub until: Instant,
+}
+
+impl World {
+    /// Starts the clock.
+    pub fn new(setup: Setup) -> Self {
+        START.set(Some(Instant::now()));
+        let (store, cloud, data, invariants, is_team_gone) = Default::default();
+        let rates = FaultRates { api: setup.api_faults, driver: setup.driver_faults, ..Default::default() };
+        Self { setup, store, cloud, data, invariants, rates: rates.into(), is_team_gone }
+    }
+}
+
+thread_local! {
+    static START: Cell<Option<Instant>> = const { Cell::new(None) };
+}
+
+pub fn age() -> Duration {
+    START.get().map_or(Duration::ZERO, |start| start.elapsed())
+}
+
+pub fn now() -> Timestamp {
+    Timestamp::from_second(1_800_000_000).unwrap() + age()
+}
+
+pub fn is_ahead(time: Option<Instant>) -> bool {
+    time.is_some_and(|time| time > Instant::now())
+}
+
+pub fn chance(probability: f64) -> bool {
+    fastrand::f64() < probability
+}
+
+/// Up to `longest` seconds, with short spans as likely as long ones are.
+pub fn some_time(longest: f64) -> Duration {
+    Duration::from_secs_f64((longest * 1000.0).powf(fastrand::f64()) / 1000.0)
+}
+
+pub fn seconds(range: std::ops::Range<u64>) -> Duration {
+    Duration::from_secs(fastrand::u64(range))
+}
+
+pub fn pick<T: Copy>(weighted: &[(u32, T)]) -> T {
+    let mut left = fastrand::u32(..weighted.iter().map(|(weight, _)| weight).sum::<u32>());
+    weighted.iter().find(|(weight, _)| left.checked_sub(*weight).map(|rest| left = rest).is_none()).unwrap().1
+}
+
+/// Mostly one that is `preferred`, if there is one.
+pub fn pick_mostly<T: Clone>(all: &[T], preferred: impl Fn(&T) -> bool) -> Option<T> {
+    let is_choosy = chance(0.8);
+    let few = Vec::from_iter(all.iter().filter(|each| is_choosy && preferred(each)));
+    fastrand::choice(few).or_else(|| fastrand::choice(all)).cloned()
 }

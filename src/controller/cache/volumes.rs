@@ -51,8 +51,7 @@ impl Volumes {
 
     /// Says whether the PV's chore has changed.
     pub fn put(&mut self, volume: &Pv, ownership: &Ownership, may_patch: bool) -> bool {
-        self.note_name(&volume.metadata.name);
-        self.disks.extend(disk_entry(volume, &ownership.driver));
+        self.note_saved(volume, &ownership.driver);
         let action =
             deletion::action(ownership, volume).filter(|action| may_patch || *action != Action::AddFinalizer);
         let meta = &volume.metadata;
@@ -81,12 +80,19 @@ impl Volumes {
     }
 
     /// For our own writes, which the watch has yet to show.
-    pub fn note_name(&mut self, name: &str) {
-        self.names.insert(digest(name));
+    pub fn note_saved(&mut self, volume: &Pv, driver: &str) {
+        self.names.insert(digest(&volume.metadata.name));
+        self.disks.extend(disk_entry(volume, driver));
     }
 
     pub fn has_name(&self, name: &str) -> bool {
         self.names.contains(&digest(name))
+    }
+
+    /// Digests of the names of the PVs that may have this disk.
+    pub fn with_disk(&self, handle: &VolumeHandle) -> impl Iterator<Item = u32> {
+        let disk = digest(&handle.name) as u32;
+        self.disks.range((disk, 0)..=(disk, u32::MAX)).map(|(_, name)| *name)
     }
 
     pub fn may_share_its_disk(&self, volume: &Pv, driver: &str) -> bool {

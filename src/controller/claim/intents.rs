@@ -24,7 +24,7 @@ use crate::plan::intent::{Intent, Parameters};
 use crate::plan::proof::{self, Lacking, OLDEST};
 use crate::plan::recovery::{self, Difference};
 use crate::plan::volume::CreatedVolume;
-use crate::plan::{secrets, topology};
+use crate::plan::{deletion, secrets, topology};
 use crate::runtime::Requeue;
 
 /// For a replay to show that an intent's PV has been and gone, which saves making its volume again.
@@ -133,7 +133,9 @@ pub async fn open(
     if cx.journal.current(uid).is_some() || cx.wanted_claim(uid).is_none() {
         return Err(OVERTAKEN);
     }
-    let has_name = |other: &Record| other.intent.volume == intent.volume && other.status.is_current();
+    let has_name = |other: &Record| {
+        other.intent.volume == intent.volume && other.status.is_current() && other.status.parked.is_none()
+    };
     if cx.clients.config.naming.uid_length.is_some() && !cx.journal.records(has_name).is_empty() {
         cx.claims.wake_on(uid, Trigger::Intent(digest(&intent.volume)));
         let warning = format!(
@@ -510,8 +512,8 @@ pub async fn warn_of_dropped(cx: &Context, uid: &Uid, requests: &mut Requests) {
     for Request { intent, .. } in
         dropped.iter().filter(|it| it.calls.get() > 0 && it.is_open()).map(Rc::as_ref)
     {
-        let has_had_pv = cx.history.borrow().saw_pv(&intent.volume);
-        if !has_had_pv && !inputs::fresh_pv(cx, uid, &intent.volume).await.is_ok_and(|pv| pv.is_some()) {
+        let stays = |pv: Pv| !deletion::may_have_lost_volume(&pv);
+        if !inputs::fresh_pv(cx, uid, &intent.volume).await.is_ok_and(|pv| pv.is_some_and(stays)) {
             cx.clients.warn_of_orphan(intent, "its intent was dropped while the request was unanswered");
         }
     }

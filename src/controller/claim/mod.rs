@@ -31,6 +31,7 @@ use crate::driver::broke_under;
 use crate::journal::{Closing, IntentId, StoreResult};
 use crate::model::config::JournalMode;
 use crate::model::{CallError, Claim, Class, Kind, Reason};
+use crate::plan::deletion;
 use crate::plan::intent::{Intent, Parameters};
 use crate::plan::outcome::{self, Failure};
 use crate::plan::recovery::Decision;
@@ -348,10 +349,18 @@ async fn finish(cx: &Context, uid: &Uid, returned: &Rc<Returned>, began: Instant
     let is_quick =
         returned.is_quick.take() && intents::trusts_cache(cx, intent) || !Safeguard::FreshClaim.is_on();
 
+    let read_policy = || inputs::reclaim_policy(cx, intent, is_quick);
+    // Read ahead, so that no request comes between the read of the claim and the saving of its PV.
+    let policy = if cx.wanted_claim(uid).is_some() { Some(read_policy().await?) } else { None };
     let decision = returned::decide(cx, uid, returned, is_quick).await?;
     let (closing, end) = match decision {
         Decision::Save => {
-            let pv = volume.ordinary_pv(&inputs::reclaim_policy(cx, intent, is_quick).await?, may_patch);
+            let policy = match policy {
+                Some(policy) => policy,
+                None => read_policy().await?,
+            };
+            // A finalizer that we could not take off would hold the PV for good.
+            let pv = volume.ordinary_pv(&policy, cx.clients.permissions.holds("patch", Kind::Pv));
             returned.may_have_pv.set(true);
             match api.create_pv(&pv).await {
                 Ok(()) => report::provisioned(cx, intent, &pv, began),
@@ -362,7 +371,7 @@ async fn finish(cx: &Context, uid: &Uid, returned: &Rc<Returned>, began: Instant
                 }
                 Err(error) => return Err(Wait::api(unsaved, &error)),
             }
-            cx.cache.borrow_mut().volumes.note_name(&intent.volume);
+            cx.cache.borrow_mut().volumes.note_saved(&pv, &cx.clients.capabilities.name);
             (Closing::Final, SERVED)
         }
         // An earlier try of ours has landed after all.
@@ -371,6 +380,16 @@ async fn finish(cx: &Context, uid: &Uid, returned: &Rc<Returned>, began: Instant
         {
             report::provisioned(cx, intent, &pv, began);
             (Closing::Final, SERVED)
+        }
+        // Its DeleteVolume may have come just before our call, which then made the volume again.
+        Decision::HasPv(pv) if deletion::may_have_lost_volume(&pv) => {
+            let cause = format!(
+                "it was asked for while the PV {}, which had it, was being deleted",
+                pv.metadata.name
+            );
+            intents::mark_unconfirmed(cx, &request.id, &cause);
+            intents::conclude_earlier(cx, intent, volume);
+            return Err(report::has_pv(intent, volume, &pv));
         }
         Decision::HasPv(pv) => (Closing::Final, report::has_pv(intent, volume, &pv)),
         Decision::DeleteRejected => {

@@ -14,6 +14,7 @@ use crate::model::Reason;
 use crate::model::digest;
 use crate::model::{Attachment, Claim, Class, CsiNode, Kind, Map, Node, Pv, names};
 use crate::plan::intent::Intent;
+use crate::plan::proof;
 use crate::plan::source::Source;
 use crate::runtime::run_all;
 
@@ -64,15 +65,20 @@ pub(super) fn apply_volume(cx: &Context, update: Update<Pv>) {
         }
         Update::Deleted(volume) => remove_volume(cx, &volume),
         Update::ListEnds => {
-            let cache = &mut *cx.cache.borrow_mut();
-            cache.volumes.end_list().into_iter().for_each(|name| cx.volumes.wake(name));
-            for row in cache.claims.rows().filter(|row| row.waiting == Some(Reason::Binding)) {
-                if !cache.volumes.has_name(&cx.clients.config.naming.volume(&row.claim.metadata.uid)) {
-                    cx.claims.wake(row.claim.metadata.uid.as_str().into());
-                }
-            }
+            cx.cache.borrow_mut().volumes.end_list().into_iter().for_each(|name| cx.volumes.wake(name));
+            wake_claims_without_pv(cx);
         }
         Update::Status => {}
+    }
+}
+
+/// Those that were only waiting to be bound.
+fn wake_claims_without_pv(cx: &Context) {
+    let cache = cx.cache.borrow();
+    for row in cache.claims.rows().filter(|row| row.waiting == Some(Reason::Binding)) {
+        if !cache.volumes.has_name(&cx.clients.config.naming.volume(&row.claim.metadata.uid)) {
+            cx.claims.wake(row.claim.metadata.uid.as_str().into());
+        }
     }
 }
 
@@ -83,6 +89,10 @@ fn remove_volume(cx: &Context, volume: &Pv) {
     }
     if let Some(uid) = volume.claim_uid().filter(|uid| cx.cache.borrow().claims.wanted(uid).is_some()) {
         cx.claims.wake(uid.into());
+    }
+    // Its `claimRef` may have been edited before the claim that it was saved for was bound.
+    if !proof::is_provisioned(volume) {
+        wake_claims_without_pv(cx);
     }
     cx.notify(Trigger::PvDeleted(digest(name)));
 }

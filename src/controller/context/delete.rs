@@ -14,6 +14,7 @@ use crate::driver::broke_under;
 use crate::model::{CallError, CannotProvision, Claim, Key, Kind, Pv, Secret, names};
 use crate::plan::deletion::{self, Action, NotReleased};
 use crate::plan::handle::VolumeHandle;
+use crate::plan::proof::Lacking;
 use crate::plan::safeguard::Safeguard;
 use crate::plan::volume::CreatedVolume;
 use crate::plan::{outcome, proof};
@@ -38,6 +39,8 @@ pub enum NotDeleted {
     Shared(Rc<Pv>),
     #[error(transparent)]
     NotReleased(#[from] NotReleased),
+    #[error("the PV's claim was never bound, and {0}")]
+    Unproved(#[from] Lacking),
     #[error("the PV has changed since it was read")]
     Changed,
     #[error(transparent)]
@@ -109,6 +112,13 @@ pub async fn check(cx: &Context, grounds: Grounds<'_>) -> Result<(), NotDeleted>
     }
 
     // 2. No other PV needs the disk.
+    let known_pvs = || {
+        let (cache, history) = (cx.cache.borrow(), cx.history.borrow());
+        Vec::from_iter(
+            handles.iter().map(|it| (Vec::from_iter(cache.volumes.with_disk(it)), history.last_change(it))),
+        )
+    };
+    let known_before = known_pvs();
     if !matches!(grounds, Grounds::Released { pv, is_retry, .. } if is_known_alone(cx, pv, is_retry)) {
         is_fresh = false;
         let mut others = cx.pv_lookup.find(handles.iter().map(|handle| handle.name.clone())).await?.pvs;
@@ -128,14 +138,18 @@ pub async fn check(cx: &Context, grounds: Grounds<'_>) -> Result<(), NotDeleted>
         }
     }
 
-    // 3. Those reads took time, in which nobody has changed the PV or attached it.
-    let Some(pv) = pv else { return Ok(()) };
-    if !is_fresh && Safeguard::FreshRead.is_on() {
+    // 3. Those reads took time, in which nobody has changed the PV, written or changed another, or attached it.
+    if let Some(pv) = pv.filter(|_| !is_fresh && Safeguard::FreshRead.is_on()) {
         let fresh = cx.clients.api.get::<Pv>(&pv.metadata.key()).await?;
         if fresh.is_none_or(|fresh| fresh.metadata.resource_version != pv.metadata.resource_version) {
             return Err(NotDeleted::Changed);
         }
     }
+    if known_pvs() != known_before {
+        return Err(NotDeleted::Changed);
+    }
+    let Some(pv) = pv else { return Ok(()) };
+    cx.history.borrow().check_still_unused(pv)?;
     let is_attached = cx.cache.borrow().attachments.node_of(&pv.metadata.name).is_some();
     let may_be_attached =
         is_attached || cx.clients.capabilities.attaches && !cx.watchers.attachments.is_current();
@@ -164,5 +178,6 @@ fn is_known_alone(cx: &Context, pv: &Pv, is_retry: bool) -> bool {
             .silence()
             .is_some_and(|silence| silence < LONGEST_SILENCE[usize::from(is_retry)])
         && proof::version(&pv.metadata.resource_version).is_some_and(has_reached)
+        && has_reached(cx.pv_lookup.newest.get())
         && !cx.cache.borrow().volumes.may_share_its_disk(pv, &cx.clients.capabilities.name)
 }

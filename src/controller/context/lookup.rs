@@ -1,6 +1,6 @@
 //! Finds the PVs that have a name, a handle or a claim, by a consistent list. Questions that wait together share one.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
@@ -17,6 +17,8 @@ use crate::runtime::Signal;
 pub struct PvLookup {
     waiting: RefCell<Vec<Question>>,
     asked: Signal,
+    /// As in the latest `FoundPvs`. A watch that has not reached it is behind.
+    pub newest: Cell<Version>,
 }
 
 #[derive(Default)]
@@ -73,6 +75,7 @@ impl PvLookup {
                 }
                 listed => listed,
             };
+            self.newest.set(newest);
             for Question { names, answer } in questions {
                 let matches = names.iter().filter_map(|name| found.get(name)).flatten();
                 let distinct = BTreeMap::from_iter(matches.map(|pv| (&pv.metadata.name, pv.clone())));

@@ -83,7 +83,16 @@ async fn reclaim(cx: &Context, name: &Rc<str>, pv: &Pv, state: &mut State) -> Re
             Ok(deleted) => report::volume_deleted(cx, pv, &id, &credentials, deleted == Deleted::NotFound),
             // That PV is about to go without its disk, so ours must stay to track it.
             Err(NotDeleted::Shared(other)) if other.metadata.is_deleting() => {
-                if keep_shared(cx, pv, &other).await? {
+                let because = format!(
+                    "the PV {}, which is being deleted without its volume, also has that volume",
+                    other.metadata.name
+                );
+                if keep(cx, pv, Kept::Shared, &because).await? {
+                    return Ok(());
+                }
+            }
+            Err(NotDeleted::Unproved(lacking)) => {
+                if keep(cx, pv, Kept::Recovered, &lacking.to_string()).await? {
                     return Ok(());
                 }
             }
@@ -132,7 +141,7 @@ fn wait_after(cx: &Context, name: &Rc<str>, pv: &Pv, cause: NotDeleted) -> Wait 
         cx.volumes.wake_on(name, Trigger::DriverConnected);
     }
     match cause {
-        NotDeleted::Changed | NotDeleted::Shared(_) => CHANGED,
+        NotDeleted::Changed | NotDeleted::Shared(_) | NotDeleted::Unproved(_) => CHANGED,
         NotDeleted::NotReleased(cause) => {
             cx.volumes.wake_on(name, Trigger::ClaimOver(digest(pv.claim_uid().unwrap_or_default())));
             report::waiting(cx, pv, format!("{cause}, so its volume is not deleted"));
@@ -146,15 +155,11 @@ fn wait_after(cx: &Context, name: &Rc<str>, pv: &Pv, cause: NotDeleted) -> Wait 
 }
 
 /// False if this PV cannot stay, so that a copy has been saved in its place.
-async fn keep_shared(cx: &Context, pv: &Pv, other: &Pv) -> Result<bool, Wait> {
-    let because = format!(
-        "the PV {}, which is being deleted without its volume, also has that volume",
-        other.metadata.name
-    );
-    let keeping = Kept::Shared.patch(because.clone());
+async fn keep(cx: &Context, pv: &Pv, kept: Kept, because: &str) -> Result<bool, Wait> {
+    let keeping = kept.patch(because.into());
     if !pv.metadata.is_deleting() && !cx.clients.permissions.lacks("patch", Kind::Pv) {
         patch(cx, pv, &keeping).await?;
-        report::kept(cx, pv, &pv.metadata.name, &because);
+        report::kept(cx, pv, &pv.metadata.name, because);
         return Ok(true);
     }
     let Meta { name, uid, labels, annotations, .. } = pv.metadata.clone();
@@ -166,7 +171,7 @@ async fn keep_shared(cx: &Context, pv: &Pv, other: &Pv) -> Result<bool, Wait> {
             Err(Wait::api("cannot save a kept PV for the volume", &error))
         }
         _ => {
-            report::kept(cx, pv, &copy.metadata.name, &because);
+            report::kept(cx, pv, &copy.metadata.name, because);
             Ok(false)
         }
     }

@@ -1,0 +1,160 @@
+//! What operators do to PVs, at any moment. Each gives `None` if it found nothing to do it to.
+
+use std::rc::Rc;
+
+use super::api::admit_pv;
+use super::cloud::{Disk, Ids, gce_id};
+use super::data::Author;
+use super::objects::{self, UNDECODABLE, driver_name, reference};
+use super::users::{any_claim, new_claim, store_claim};
+use super::world::{World, chance, pick_mostly};
+use crate::model::{Claim, Key, Kind, Pv, names};
+
+/// Writes a PV for a disk, mostly one whose request has had no answer, and gives it to its own claim or another.
+pub fn import(world: &World) -> Option<Pv> {
+    let disk = pick_mostly(&world.cloud.disks.borrow(), |disk| !disk.is_reported)?;
+    import_disk(world, &disk)
+}
+
+pub fn import_disk(world: &World, disk: &Disk) -> Option<Pv> {
+    let (naming, zone) = (&world.setup.naming, &disk.zone);
+    let name = if chance(0.15) { disk.name.clone() } else { format!("imported-{}", world.store.tick()) };
+    let mut pv = match fastrand::u8(..6) {
+        0 | 1 => objects::csi_pv(world, &name, &world.cloud.alias(world, disk), zone),
+        2 if world.setup.ids == Ids::Gce => objects::in_tree_pv(&name, &disk.name, zone),
+        3 if world.setup.ids == Ids::Gce => {
+            objects::csi_pv(world, &name, &gce_id("UNSPECIFIED", zone, &disk.name), zone)
+        }
+        _ => objects::csi_pv(world, &name, &disk.id, zone),
+    };
+    if chance(0.15) {
+        pv.spec.persistent_volume_reclaim_policy = "Delete".into();
+    }
+    // As in a copy of another PV's manifest.
+    let is_imitation = chance(world.setup.imitations);
+    let is_annotated = is_imitation || chance(0.3);
+    if is_annotated {
+        pv.metadata.annotations.insert(names::PROVISIONED_BY.into(), driver_name(world).into());
+    }
+    let claims = world.store.claims();
+    let own = claims.iter().find(|it| it.is_unbound() && naming.volume(&it.metadata.uid) == disk.name);
+    let mut new = None;
+    match own.filter(|_| chance(0.4)) {
+        Some(own) => {
+            pv.spec.claim_ref = Some(reference(&own.metadata));
+            if is_imitation {
+                pv.metadata.name = format!("copy-{}", own.metadata.uid);
+            }
+        }
+        None => new = new_claim(world, None).filter(|_| chance(0.9)),
+    }
+    if let Some(claim) = &mut new {
+        if is_imitation {
+            pv.metadata.name = naming.volume(&claim.metadata.uid);
+            pv.spec.claim_ref = Some(reference(&claim.metadata));
+        }
+        claim.spec.volume_name.clone_from(&pv.metadata.name);
+    }
+    let author = if is_imitation && new.is_some() { Author::Imitator } else { Author::Operator };
+    let pv = admit_pv(world, pv).ok()?;
+    world.data.note_created(world, &pv, author);
+    new.map(|claim| store_claim(world, claim));
+    Some(pv)
+}
+
+fn any_pv(world: &World) -> Option<Pv> {
+    let is_at_stake = |pv: &Rc<Pv>| pv.is_released() || pv.metadata.labels.contains_key(names::KEPT);
+    pick_mostly(&world.store.pvs(), is_at_stake).map(Rc::unwrap_or_clone)
+}
+
+pub fn set_policy(world: &World, mut pv: Pv, policy: &str) {
+    if pv.spec.persistent_volume_reclaim_policy != policy {
+        pv.spec.persistent_volume_reclaim_policy = policy.into();
+        world.store.put(pv.clone());
+        world.data.note_owned(world, &pv);
+    }
+}
+
+pub fn change_policy(world: &World) -> Option<()> {
+    let pv = any_pv(world)?;
+    let policy = if pv.has_delete_policy() { "Retain" } else { "Delete" };
+    set_policy(world, pv, policy);
+    Some(())
+}
+
+pub fn hand_over(world: &World) -> Option<()> {
+    hand_over_pv(world, any_pv(world).filter(|pv| pv.status.phase != "Bound")?)
+}
+
+/// Points the `claimRef` at another claim, or clears it. The phase stays Released until the PV controller has looked.
+pub fn hand_over_pv(world: &World, mut pv: Pv) -> Option<()> {
+    let claim = match any_claim(world, true).filter(|claim| claim.is_unbound() && fastrand::bool()) {
+        Some(claim) => Claim::clone(&claim),
+        None => {
+            let mut claim = new_claim(world, None)?;
+            claim.spec.volume_name.clone_from(&pv.metadata.name);
+            store_claim(world, claim)
+        }
+    };
+    pv.spec.claim_ref = Some(reference(&claim.metadata)).filter(|_| chance(0.8));
+    pv.spec.claim_ref.iter_mut().filter(|_| chance(0.4)).for_each(|claim| claim.uid.clear());
+    if fastrand::bool() {
+        pv.metadata.labels.remove(names::KEPT);
+    }
+    let policy = if chance(0.3) { "Delete".into() } else { pv.spec.persistent_volume_reclaim_policy.clone() };
+    world.store.put(pv.clone());
+    set_policy(world, world.store.get(&pv.metadata.key())?, &policy);
+    Some(())
+}
+
+/// Deletes a PV, and sometimes takes its finalizers off.
+pub fn remove(world: &World) -> Option<()> {
+    remove_pv(world, &fastrand::choice(world.store.keys(Kind::Pv))?, chance(0.3))
+}
+
+fn remove_pv(world: &World, key: &Key, is_forced: bool) -> Option<()> {
+    world.data.note_removed_by_hand(&world.store.get(key)?);
+    world.store.delete(Kind::Pv, key);
+    let mut pv = world.store.get::<Pv>(key).filter(|_| is_forced)?;
+    pv.metadata.finalizers.clear();
+    world.store.put(pv);
+    Some(())
+}
+
+/// Keeps the data and removes the objects, as before a move to another cluster.
+pub fn keep_data_only(world: &World) -> Option<()> {
+    let is_forced = fastrand::bool();
+    for pv in world.store.pvs().into_iter().filter(|_| chance(0.8)) {
+        let (key, claim) = (pv.metadata.key(), world.store.claim_named_by(&pv));
+        if let Some(claim) = claim.filter(|claim| claim.spec.volume_name == key.name) {
+            set_policy(world, Rc::unwrap_or_clone(pv), "Retain");
+            world.store.delete(Kind::Claim, &claim.metadata.key());
+            remove_pv(world, &key, is_forced);
+        }
+    }
+    Some(())
+}
+
+/// Makes a claim or a PV undecodable.
+pub fn garble(world: &World) -> Option<()> {
+    let mark = (UNDECODABLE.into(), String::new());
+    if fastrand::bool() {
+        let mut pv = Rc::unwrap_or_clone(fastrand::choice(world.store.pvs())?);
+        pv.metadata.annotations.extend([mark]);
+        world.store.put(pv);
+    } else {
+        let mut claim = Rc::unwrap_or_clone(any_claim(world, true)?);
+        claim.metadata.annotations.extend([mark]);
+        world.store.put(claim);
+    }
+    Some(())
+}
+
+pub fn mend_garbled(world: &World) {
+    for mut pv in world.store.all::<Pv>() {
+        pv.metadata.annotations.remove(UNDECODABLE).inspect(|_| world.store.put(pv));
+    }
+    for mut claim in world.store.all::<Claim>() {
+        claim.metadata.annotations.remove(UNDECODABLE).inspect(|_| world.store.put(claim));
+    }
+}

@@ -1,0 +1,203 @@
+//! Rare histories, written out so that every run plays them, whatever the seeds deal.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::task::spawn_local;
+use tokio::time::{Instant, sleep};
+
+use super::api::admit_pv;
+use super::data::Author;
+use super::objects::{self, NAMESPACE, TENANT_CLASS};
+use super::process::Process;
+use super::setup::Setup;
+use super::world::World;
+use super::{by_hand, controllers, faults, in_world, rest, users};
+use crate::model::config::JournalMode;
+use crate::model::{Claim, Key, Kind, Lease, Pv, Reference};
+
+/// Plays `case` beside a running sidecar, under several timings.
+fn play(setup: impl Fn() -> Setup, case: impl AsyncFn(&Rc<World>, u64)) {
+    for seed in 0..12 {
+        in_world(seed, &setup, false, async |world| {
+            let sidecar = Process::start(&world, 0, JournalMode::Auto);
+            wait(1).await;
+            case(&world, seed).await;
+            sidecar.kill().await;
+            assert_eq!(world.invariants.so_far(), Ok(()), "seed {seed}");
+        });
+    }
+}
+
+async fn wait(seconds: u64) {
+    sleep(Duration::from_secs(seconds)).await;
+}
+
+async fn assert_at_rest(world: &World) {
+    wait(120).await;
+    assert_eq!(rest::check(world), Ok(Vec::new()));
+}
+
+fn add_claim(world: &World, name: &str) -> Claim {
+    let mut claim = objects::claim(world, &Key::new(NAMESPACE, name), TENANT_CLASS, None);
+    claim.metadata.finalizers.clear();
+    users::store_claim(world, claim)
+}
+
+/// For the first disk.
+fn import(world: &World, change: impl FnOnce(&mut Pv)) {
+    let disk = world.cloud.disks.borrow()[0].clone();
+    let mut pv = objects::csi_pv(world, "imported", &disk.id, &disk.zone);
+    change(&mut pv);
+    world.data.note_created(world, &admit_pv(world, pv).unwrap(), Author::Operator);
+}
+
+fn gone_claim() -> Option<Reference> {
+    Some(Reference { name: "gone".into(), uid: objects::new_uid(), ..Reference::default() })
+}
+
+#[test]
+fn a_watch_does_not_resume_from_the_future_of_a_restored_etcd() {
+    play(Setup::calm, async |world, seed| {
+        spawn_local(controllers::run(world.clone()));
+        let backup = world.store.version();
+        ["a", "b", "c", "d"].into_iter().for_each(|name| _ = add_claim(world, name));
+        wait(30).await;
+        // Then the outage itself may pass between two tries.
+        let is_refused = seed % 2 == 0;
+        world.rates.borrow_mut().forbidden = is_refused.then_some((Some("watch"), Kind::Claim));
+        world.store.cut_watches();
+        wait(30).await;
+        faults::restore_etcd(world, backup);
+        world.rates.borrow_mut().forbidden = None;
+        let key = add_claim(world, "new").metadata.key();
+        wait(120).await;
+        assert!(!world.store.get::<Claim>(&key).unwrap().is_unbound());
+    });
+}
+
+#[test]
+fn a_pv_that_appears_during_the_last_reads_saves_its_disk() {
+    play(Setup::calm, async |world, seed| {
+        spawn_local(controllers::run(world.clone()));
+        let key = add_claim(world, "a").metadata.key();
+        wait(30).await;
+        world.store.delete(Kind::Claim, &key);
+        world.store.signal(Kind::Pv).until(|| world.store.pvs()[0].is_released()).await;
+        sleep(Duration::from_millis(seed)).await;
+        if !world.cloud.disks.borrow().is_empty() {
+            import(world, |_| {});
+        }
+        assert_at_rest(world).await;
+    });
+}
+
+#[test]
+fn a_pv_that_has_lost_its_disk_does_not_account_for_a_new_one() {
+    play(Setup::calm, async |world, _| {
+        spawn_local(controllers::run(world.clone()));
+        world.rates.borrow_mut().driver_slow_until = Some(Instant::now() + Duration::from_secs(5));
+        let key = add_claim(world, "a").metadata.key();
+        wait(1).await;
+        world.store.delete(Kind::Claim, &key);
+        import(world, |pv| {
+            (pv.spec.claim_ref, pv.spec.persistent_volume_reclaim_policy) = (gone_claim(), "Delete".into());
+            pv.metadata.finalizers.push("example.com/slow".into());
+        });
+        wait(60).await;
+        let mut pv = world.store.get::<Pv>(&Key::global("imported")).unwrap();
+        pv.metadata.finalizers.clear();
+        world.store.put(pv);
+        assert_at_rest(world).await;
+    });
+}
+
+#[test]
+fn a_parked_intent_does_not_hold_a_short_name() {
+    let setup = || {
+        let mut setup = Setup::calm();
+        setup.naming.uid_length = Some(4);
+        setup
+    };
+    play(setup, async |world, _| {
+        spawn_local(controllers::run(world.clone()));
+        let first = add_claim(world, "a").metadata;
+        world.cloud.poisoned.borrow_mut().insert(world.setup.naming.volume(&first.uid));
+        world.store.signal(Kind::Lease).until(|| world.cloud.restarts.get() > 0).await;
+        world.store.delete(Kind::Claim, &first.key());
+        wait(120).await;
+        world.cloud.poisoned.take();
+        add_claim(world, "b");
+        assert_at_rest(world).await;
+    });
+}
+
+#[test]
+fn a_claim_whose_pv_is_given_away_before_binding_gets_another() {
+    play(Setup::calm, async |world, _| {
+        add_claim(world, "a");
+        wait(30).await;
+        let mut pv = Pv::clone(&world.store.pvs()[0]);
+        pv.spec.claim_ref = gone_claim();
+        world.store.put(pv);
+        by_hand::remove(world);
+        spawn_local(controllers::run(world.clone()));
+        assert_at_rest(world).await;
+    });
+}
+
+#[test]
+fn an_import_after_the_promotion_still_saves_the_disk() {
+    play(Setup::calm, async |world, _| {
+        world.rates.borrow_mut().driver_slow_until = Some(Instant::now() + Duration::from_secs(5));
+        let key = add_claim(world, "a").metadata.key();
+        wait(1).await;
+        world.store.delete(Kind::Claim, &key);
+        wait(60).await;
+        assert!(world.store.pvs()[0].has_delete_policy(), "promoted, and not yet released");
+        let disk = world.cloud.disks.borrow()[0].clone();
+        let alias = world.cloud.alias(world, &disk);
+        import(world, |pv| pv.spec.source.csi.as_mut().unwrap().volume_handle = alias);
+        wait(1).await;
+        spawn_local(controllers::run(world.clone()));
+        assert_at_rest(world).await;
+        assert!(world.cloud.has_folder(&disk.folder));
+    });
+}
+
+#[test]
+fn a_pv_gets_no_finalizer_until_a_review_says_that_it_can_be_taken_off() {
+    let setup = || Setup { may_patch_pvs: false, elects: false, ..Setup::calm() };
+    in_world(0, setup, false, async |world| {
+        world.rates.borrow_mut().api_down_until = Some(Instant::now() + Duration::from_millis(100));
+        let sidecar = Process::start(&world, 0, JournalMode::Auto);
+        spawn_local(controllers::run(world.clone()));
+        let key = add_claim(&world, "a").metadata.key();
+        wait(60).await;
+        assert_eq!(world.store.pvs().len(), 1);
+        world.store.delete(Kind::Claim, &key);
+        assert_at_rest(&world).await;
+        sidecar.kill().await;
+    });
+}
+
+#[test]
+fn a_page_that_is_made_again_at_a_version_from_before_a_restore_is_read_anew() {
+    play(
+        || Setup { elects: false, ..Setup::calm() },
+        async |world, _| {
+            spawn_local(controllers::run(world.clone()));
+            let is_page = |key: &Key| key.name.ends_with("journal-0");
+            let key = world.store.keys(Kind::Lease).into_iter().find(is_page).unwrap();
+            let mut page = world.store.get::<Lease>(&key).unwrap();
+            let version: usize = page.metadata.resource_version.as_ref().unwrap().parse().unwrap();
+            faults::restore_etcd(world, version - 1);
+            page.metadata.uid = None;
+            world.store.put_object(Kind::Lease, key, page.into());
+            add_claim(world, "a");
+            wait(60).await;
+            assert_at_rest(world).await;
+            assert_eq!(*world.invariants.unrecorded.borrow(), [].into(), "the journal was out of use");
+        },
+    );
+}

@@ -1,0 +1,180 @@
+//! What a seed fixes for a whole history: the flags, the kind of driver, and which steps can happen.
+
+use std::time::Duration;
+
+use super::cloud::Ids;
+use super::script::Step;
+use super::world::{chance, pick};
+use crate::model::config::{
+    Config, Election, JournalMode, Naming, NodeDeployment, RecoveredVolumes, RetryDelays,
+};
+use crate::plan::safeguard::Safeguard;
+
+/// Each with its weight.
+const STEPS: [(u32, Step); 34] = [
+    (14, Step::AddClaim),
+    (10, Step::DeleteClaim),
+    (8, Step::Abandon),
+    (8, Step::Crash),
+    (3, Step::MakeClaimAgain),
+    (2, Step::MoveClaim),
+    (2, Step::AttachOrDetach),
+    (2, Step::ReplaceNode),
+    (3, Step::RemakeClass),
+    (2, Step::DeleteSnapshot),
+    (1, Step::DeleteSecret),
+    (1, Step::DeleteNamespace),
+    (5, Step::Import),
+    (3, Step::ChangePolicy),
+    (3, Step::HandOver),
+    (2, Step::RemovePv),
+    (5, Step::KeepDataOnly),
+    (3, Step::SecondThoughts),
+    (1, Step::Garble),
+    (2, Step::Terminate),
+    (2, Step::SecondSidecar),
+    (2, Step::StopAll),
+    (2, Step::GoSidecar),
+    (2, Step::JournalOff),
+    (2, Step::LoseRight),
+    (2, Step::RestorePage),
+    (2, Step::RestoreEtcd),
+    (2, Step::ExpireHistory),
+    (2, Step::ApiOutage),
+    (4, Step::LagWatch),
+    (2, Step::RestartDriver),
+    (2, Step::SlowDriver),
+    (1, Step::Poison),
+    (1, Step::LongWait),
+];
+/// So many of the first steps can happen in every history.
+const COMMON_STEPS: usize = 4;
+
+#[derive(Debug)]
+pub struct Setup {
+    pub steps: Vec<(u32, Step)>,
+    pub api_faults: f64,
+    pub driver_faults: f64,
+    /// How many names the claims of a namespace choose from.
+    pub claim_names: u8,
+    /// The chance that a PV by hand is named and annotated as a provisioner's.
+    pub imitations: f64,
+    pub ids: Ids,
+    /// The driver answers AlreadyExists to a request that differs from the one that made the disk.
+    pub compares_requests: bool,
+    /// The driver may make a disk and then give a final error.
+    pub denies_disks: bool,
+    /// The driver copies the parameters into the volume's context.
+    pub echoes_parameters: bool,
+    pub has_in_tree_classes: bool,
+    pub may_patch_pvs: bool,
+    pub is_per_node: bool,
+    pub elects: bool,
+    /// `--extra-create-metadata`.
+    pub names_claims: bool,
+    pub naming: Naming,
+    pub journal: JournalMode,
+    /// The journal is off, and the invariants are not told.
+    pub is_journal_disabled: bool,
+    pub recovered_volumes: RecoveredVolumes,
+    pub workers: usize,
+    pub strict_topology: bool,
+}
+
+impl Setup {
+    pub fn random() -> Self {
+        // Each history has only some kinds of step, so that the rare ones get to combine.
+        let share = pick(&[(1, 0.15), (1, 0.3), (1, 0.6)]);
+        let steps = STEPS.into_iter().enumerate().filter(|(index, _)| *index < COMMON_STEPS || chance(share));
+        let ids = pick(&[
+            (3, Ids::Serial),
+            (3, Ids::ZoneAndName),
+            (4, Ids::Gce),
+            (3, Ids::Name),
+            (1, Ids::FolderAsId),
+            (1, Ids::FolderInId),
+            (1, Ids::FolderInContext),
+            (1, Ids::FolderHidden),
+        ]);
+        let is_per_node = chance(if ids == Ids::Name { 0.5 } else { 0.05 });
+        Self {
+            steps: steps.map(|(_, step)| step).collect(),
+            api_faults: pick(&[(3, 0.0), (2, 0.05), (1, 0.25)]),
+            driver_faults: pick(&[(2, 0.0), (2, 0.3), (1, 0.7)]),
+            claim_names: pick(&[(1, 2), (1, 5)]),
+            imitations: 0.05,
+            ids,
+            compares_requests: chance(0.3),
+            denies_disks: chance(0.3),
+            echoes_parameters: chance(0.3),
+            has_in_tree_classes: ids == Ids::Gce && !is_per_node && chance(0.7),
+            may_patch_pvs: chance(0.9),
+            is_per_node,
+            elects: !is_per_node && fastrand::bool(),
+            names_claims: ids.come_from_claims() || chance(0.3),
+            naming: Naming {
+                prefix: "pvc".into(),
+                uid_length: pick(&[(17, None), (2, Some(8)), (1, Some(16))]),
+            },
+            journal: pick(&[(4, JournalMode::Auto), (1, JournalMode::Required)]),
+            is_journal_disabled: false,
+            recovered_volumes: pick(&[(9, RecoveredVolumes::Auto), (1, RecoveredVolumes::Retain)]),
+            workers: pick(&[(1, 1), (3, 100)]),
+            strict_topology: fastrand::bool(),
+        }
+    }
+
+    /// Without much else going wrong, the steps in which this safeguard is all that protects the data.
+    pub fn aimed_at(safeguard: Safeguard) -> Self {
+        use Step::*;
+        let (ids, steps): (_, &[Step]) = match safeguard {
+            Safeguard::ClaimUnused | Safeguard::OtherPvs | Safeguard::PvsByHand => {
+                (Ids::Name, &[Abandon, Import, KeepDataOnly])
+            }
+            Safeguard::NameInId => (Ids::FolderInId, &[AddClaim, KeepDataOnly, Abandon]),
+            Safeguard::NameReused => (Ids::FolderHidden, &[Abandon, MakeClaimAgain]),
+            Safeguard::WholeRecord => (Ids::Name, &[Abandon, StopAll, Import, KeepDataOnly, ExpireHistory]),
+            Safeguard::ClassPolicy => (Ids::Name, &[Abandon, RemakeClass]),
+            Safeguard::FreshClaim => (Ids::Name, &[Abandon, LagWatch, Import, KeepDataOnly]),
+            Safeguard::FreshRead | Safeguard::StaleRelease | Safeguard::SharedDisks => {
+                (Ids::Name, &[AddClaim, SecondThoughts])
+            }
+        };
+        let steps = steps.iter().map(|step| (1, *step)).collect();
+        Self { steps, imitations: 0.5, ids, names_claims: ids.come_from_claims(), ..Self::calm() }
+    }
+
+    /// A driver that works, and the usual flags.
+    pub fn calm() -> Self {
+        Self {
+            api_faults: 0.0,
+            driver_faults: 0.0,
+            ids: Ids::Name,
+            has_in_tree_classes: false,
+            may_patch_pvs: true,
+            is_per_node: false,
+            naming: Config::default().naming,
+            recovered_volumes: RecoveredVolumes::Auto,
+            ..Self::random()
+        }
+    }
+
+    pub fn config(&self, node: &str, journal: JournalMode) -> Config {
+        let [lease_duration, renew_deadline, retry_period] = [40, 25, 15].map(Duration::from_secs);
+        let [base_delay, max_delay] = [5, 60].map(Duration::from_secs);
+        let election = Election { lease_duration, renew_deadline, retry_period, labels: [].into() };
+        let node = NodeDeployment { name: node.into(), immediate_binding: true, base_delay, max_delay };
+        Config {
+            election: self.elects.then_some(election),
+            node: self.is_per_node.then_some(node),
+            journal: if self.is_journal_disabled { JournalMode::Off } else { journal },
+            recovered_volumes: self.recovered_volumes,
+            retry: RetryDelays { first: Duration::from_secs(1), longest: Duration::from_mins(1) },
+            workers: self.workers,
+            strict_topology: self.strict_topology,
+            extra_create_metadata: self.names_claims,
+            naming: self.naming.clone(),
+            ..Config::default()
+        }
+    }
+}
