@@ -1,6 +1,6 @@
 //! The working replica's state, published on a Lease for the subcommands.
 //!
-//! Events need the very rights that may be gone, while the right to write Leases often survives.
+//! Events need the very permissions that may be gone, while the permission to write Leases often survives.
 
 use std::time::Duration;
 
@@ -161,7 +161,7 @@ impl Status {
             Condition::Degraded(message) => StatusCondition { reason, ready: true, message },
         };
         self.conditions = health.conditions().into_iter().map(published).collect();
-        (self.faults, self.notes) = (health.faults(), health.notes());
+        (self.faults, self.notes) = (health.not_ready(), health.degraded());
     }
 
     /// Writes at once, so that the flags are out before the first warning that `explain` may be asked about, and
@@ -176,7 +176,7 @@ impl Status {
                 Err(error) => {
                     debug!(%error, "The status could not be published");
                     match error.kind {
-                        // The right to write Leases would come with a change in the health notes.
+                        // The permission to write Leases would come with a change in the conditions.
                         ErrorKind::Forbidden => changed.await,
                         _ => sleep(SETTLE * 5).await,
                     }

@@ -60,6 +60,10 @@ pub struct IntentStatus {
     /// A process other than its author may have sent the request. Never cleared.
     #[serde(rename = "shared", skip_serializing_if = "is_default")]
     pub sent_by_other: bool,
+    /// The PVs' resource version when the request was repeated for a claim that no longer waited. A PV that was gone
+    /// by then says nothing of the volume that the repeat made.
+    #[serde(rename = "repeatedAt", skip_serializing_if = "is_default")]
+    pub repeated_at: Option<u64>,
     /// Why it cannot be acted on.
     #[serde(skip_serializing_if = "is_default")]
     pub parked: Option<String>,

@@ -94,7 +94,7 @@ impl Pages {
         format!("the Lease {} is left untouched: {cause}", self.key(index))
     }
 
-    /// What to write. A Lease is created empty, since only then is its UID known, and the right to update it.
+    /// What to write. A Lease is created empty, since only then is its UID known, and the permission to update it.
     pub fn draft(&mut self, index: usize, wall: i64) -> (Lease, Page) {
         let (mut lease, writes) = match self.slots.get(index).map(|slot| &slot.seen) {
             Some(Seen::Page(lease, header)) => (Lease::clone(lease), header.writes),

@@ -11,7 +11,7 @@ use super::unconfirmed::{Unconfirmed, UnconfirmedList};
 use crate::cluster::election::Epoch;
 use crate::cluster::lease_names::LeaseScope;
 use crate::model::{Key, Lease, SecretReference};
-use crate::plan::intent::{Content, Intent, Parameters};
+use crate::plan::intent::{Intent, Parameters, SourceHandle};
 use crate::plan::secrets::SecretRefs;
 use crate::plan::source::Source;
 use crate::plan::topology::{Segments, TopologyRequirement};
@@ -67,7 +67,7 @@ fn sample() -> Page {
         in_tree: true,
         topology: true,
         node: Some("node-7".into()),
-        content: Some(Content {
+        data_source: Some(SourceHandle {
             source: Source::Snapshot(Key::new("shop", "nightly")),
             handle: "snap-1".into(),
         }),
@@ -84,10 +84,10 @@ fn sample() -> Page {
         placement: Some(TopologyRequirement { requisite: zones(120), first: 7 }),
         ..plain_intent("1")
     };
-    let content =
-        Some(Content { source: Source::Claim(Key::new("shop", "original")), handle: "disk-1".into() });
+    let data_source =
+        Some(SourceHandle { source: Source::Claim(Key::new("shop", "original")), handle: "disk-1".into() });
     let placement = Some(TopologyRequirement { requisite: zones(2), first: 1 });
-    let clone = Intent { block: true, content, placement, ..plain_intent("2") };
+    let clone = Intent { block: true, data_source, placement, ..plain_intent("2") };
     let digested = |intent: Intent| Intent { digest: intent.request_digest(&parameters()), ..intent };
     let status = IntentStatus {
         sent_by_other: true,
@@ -221,7 +221,7 @@ fn foreign_newer_and_corrupt_pages_are_told_apart() {
     assert!(matches!(changed("csi-provisioner/intents", "deflate:AAAA"), Err(Unusable::Corrupt(_))));
 }
 
-/// Plays the API server until the ledger has nothing left to do.
+/// Plays the API server until the writer has nothing left to do.
 fn settle(journal: &mut Pages, pages: &mut Vec<Option<Lease>>) {
     loop {
         pages.resize(super::page::MOST_PAGES, None);

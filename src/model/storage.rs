@@ -82,13 +82,13 @@ pub struct CsiNode {
 pub struct CsiNodeSpec {
     #[prost(message, repeated, tag = "1")]
     #[serde(deserialize_with = "or_default")]
-    pub drivers: Vec<Registration>,
+    pub drivers: Vec<CsiNodeDriver>,
 }
 
 #[derive(Clone, PartialEq, prost::Message, Deserialize)]
 #[prost(prost_path = "crate::model::lenient")]
 #[serde(default, rename_all = "camelCase")]
-pub struct Registration {
+pub struct CsiNodeDriver {
     #[prost(string, tag = "1")]
     pub name: String,
     #[prost(string, repeated, tag = "3")]

@@ -17,7 +17,13 @@ pub enum Action {
     WarnNotReleased,
 }
 
-/// `Delete` needs a PV of ours with policy Delete, in phase Released, and within this node's reach.
+/// The PV is ours, by its annotations or else its CSI driver; has policy Delete; is Released; has our finalizer if it
+/// is Terminating; and in node deployment has a node affinity that admits this node, or none.
+pub fn is_due(ownership: &Ownership, pv: &Pv) -> bool {
+    action(ownership, pv) == Some(Action::Delete) && ownership.reaches(pv) == Ok(true)
+}
+
+/// `Delete` also for a PV whose node affinity is malformed, so that it gets a warning.
 pub fn action(ownership: &Ownership, pv: &Pv) -> Option<Action> {
     if !ownership.owns(pv) {
         return None;
@@ -74,7 +80,7 @@ pub fn may_have_lost_volume(pv: &Pv) -> bool {
     is_reclaimed || pv.is_released() && pv.has_delete_policy()
 }
 
-/// In any spelling that we know.
+/// In its CSI form or its in-tree one.
 pub fn has_handle(ownership: &Ownership, handles: &[VolumeHandle], pv: &Pv) -> bool {
     VolumeHandle::of_volume(&ownership.driver, pv)
         .is_some_and(|theirs| handles.iter().any(|ours| ours.may_be(&theirs)))
@@ -96,10 +102,10 @@ pub fn only_share_a_path(pv: &Pv, other: &Pv) -> bool {
 /// Of the other PVs with a disk, one that still needs it: by choice one that is not Terminating.
 /// `is_released` says whether `check_released` holds.
 pub fn still_needed_by(others: &[Rc<Pv>], is_released: impl Fn(&Pv) -> bool) -> Option<&Rc<Pv>> {
-    let is_doomed = |pv: &Pv| {
-        let is_let_go = pv.metadata.is_deleting() && !pv.metadata.has_finalizer(names::VOLUME_FINALIZER);
-        pv.has_delete_policy() && pv.is_released() && !is_let_go && is_released(pv)
+    let is_going = |pv: &Pv| {
+        let is_left_alone = pv.metadata.is_deleting() && !pv.metadata.has_finalizer(names::VOLUME_FINALIZER);
+        pv.has_delete_policy() && pv.is_released() && !is_left_alone && is_released(pv)
     };
-    let needing = others.iter().filter(|pv| !is_doomed(pv) && Safeguard::SharedDisks.is_on());
+    let needing = others.iter().filter(|pv| !is_going(pv) && Safeguard::SharedDisks.is_on());
     needing.min_by_key(|pv| pv.metadata.is_deleting())
 }

@@ -52,8 +52,8 @@ pub struct Intent {
     pub topology: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub node: Option<String>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub content: Option<Content>,
+    #[serde(default, rename = "content", skip_serializing_if = "is_default")]
+    pub data_source: Option<SourceHandle>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub attributes_class: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -69,7 +69,7 @@ pub struct Intent {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Content {
+pub struct SourceHandle {
     pub source: Source,
     pub handle: String,
 }
@@ -131,7 +131,7 @@ fn access_mode(mode: &str, multi_writer: bool) -> Option<Mode> {
 }
 
 impl Intent {
-    /// What claim and class decide by themselves. Content, placement, secrets and digest are still to be filled in.
+    /// What claim and class decide by themselves. Data source, placement, secrets and digest are still to be filled in.
     /// An in-tree class has already been translated.
     pub fn draft(
         config: &Config,
@@ -183,10 +183,10 @@ impl Intent {
     }
 
     pub fn source(&self) -> Option<&Source> {
-        self.content.as_ref().map(|content| &content.source)
+        self.data_source.as_ref().map(|it| &it.source)
     }
 
-    /// Without secrets, which the driver's session adds.
+    /// Without secrets, which the driver's connection adds.
     pub fn request(&self, parameters: &Parameters) -> csi::CreateVolumeRequest {
         let mut fixed = parameters.fixed.clone();
         if self.extra_metadata {
@@ -203,7 +203,7 @@ impl Intent {
             volume_capabilities: self.access_modes.iter().map(|mode| self.capability(mode)).collect(),
             parameters: fixed,
             secrets: Map::new(),
-            volume_content_source: self.content.as_ref().map(Content::to_csi),
+            volume_content_source: self.data_source.as_ref().map(SourceHandle::to_csi),
             accessibility_requirements: self.placement.as_ref().map(TopologyRequirement::to_csi),
             mutable_parameters: parameters.mutable.clone(),
         }
@@ -225,7 +225,7 @@ impl Intent {
     }
 }
 
-impl Content {
+impl SourceHandle {
     fn to_csi(&self) -> csi::VolumeContentSource {
         let source = match self.source {
             Source::Snapshot(_) => Type::Snapshot(SnapshotSource { snapshot_id: self.handle.clone() }),

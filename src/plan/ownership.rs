@@ -76,10 +76,10 @@ impl Ownership {
 
     /// Whether this PV is what the intent asked for: its name, its claim and its place.
     pub fn fulfils(&self, volume: &Pv, intent: &Intent) -> bool {
-        let wished = intent.placement.as_ref().and_then(|placement| placement.preferred());
-        let is_there = wished.zip(self.affinity(volume)).is_none_or(|(wished, terms)| {
+        let preferred = intent.placement.as_ref().and_then(|placement| placement.preferred());
+        let is_there = preferred.zip(self.affinity(volume)).is_none_or(|(preferred, terms)| {
             let admits = |rule: &Requirement| {
-                wished.iter().all(|(key, value)| *key != rule.key || rule.values.contains(value))
+                preferred.iter().all(|(key, value)| *key != rule.key || rule.values.contains(value))
             };
             terms.iter().any(|term| term.match_expressions.iter().all(admits))
         });

@@ -22,7 +22,7 @@ pub const OLDEST: Version = 1;
 /// With fewer, two claims could come to ask for the same volume.
 const FEWEST_UID_DIGITS: usize = 16;
 /// With fewer, a name such as `copy-1` would too often fit its claim's UID by chance.
-const SHORTEST_TELLING_UID: usize = 4;
+const FEWEST_DIGITS_IN_NAME: usize = 4;
 /// Facts are forgotten oldest first: down to the first number if no claim needs them, and else down to the second.
 const FEWEST_FACTS: usize = 4096;
 const MOST_FACTS: usize = 1 << 17;
@@ -50,7 +50,7 @@ pub enum Lacking {
     ClaimExists,
     #[error("another PV has had its name or its id")]
     OtherPv,
-    #[error("a PV of this driver was added by hand, which could stand for any disk")]
+    #[error("a PV of this driver was added or changed by hand, which could stand for any disk")]
     PvByHand,
     #[error("its PV has been edited")]
     PvEdited,
@@ -99,6 +99,7 @@ enum Fact<'a> {
     /// A kept PV was added, with this digest of its contents.
     Kept(u64),
     Undecodable,
+    UndecodableAt(Version),
 }
 
 /// Which events of one kind have been folded: those after each span's first version, up to its second.
@@ -182,6 +183,10 @@ impl History {
 
     /// The event holds the claim's final state.
     pub fn claim_deleted(&mut self, claim: &Claim, version: Version) {
+        // A watch reports a claim that it cannot decode as deleted, to have it leave the cache.
+        if self.seen(Fact::UndecodableAt(version)).is_some() {
+            return;
+        }
         self.note(Fact::ClaimDeleted(&claim.metadata.uid), version);
         if claim.is_unbound() {
             self.note(Fact::ClaimDeletedUnbound(&claim.metadata.uid), version);
@@ -202,10 +207,9 @@ impl History {
         if is_kept(pv) {
             return;
         }
-        // Whoever gives a kept PV to a claim may also have written it.
-        let is_handed_on =
-            pv.metadata.labels.contains_key(names::KEPT) && pv.claim_uid() != Some(names::NO_CLAIM_UID);
-        if is_handed_on && VolumeHandle::of_volume(driver, pv).is_some() && !is_provisioned(pv) {
+        // A PV that was written by hand earlier, even one that looked kept, may be given to a claim only now.
+        let can_be_bound = pv.claim_uid() != Some(names::NO_CLAIM_UID);
+        if can_be_bound && VolumeHandle::of_volume(driver, pv).is_some() && !is_provisioned(pv) {
             self.note(Fact::PvByHand, version);
         }
         self.pv_deleted(driver, pv, version);
@@ -222,6 +226,7 @@ impl History {
 
     pub fn undecodable(&mut self, version: Version) {
         self.note(Fact::Undecodable, version);
+        self.note(Fact::UndecodableAt(version), version);
     }
 
     /// The version after which the running watch, and the replays that have reached it, cover this kind.
@@ -229,8 +234,13 @@ impl History {
         self.coverage(kind).running.map(|(from, _)| from)
     }
 
+    /// The version up to which the running watch has delivered.
+    pub fn reached(&self, kind: Kind) -> Option<Version> {
+        self.coverage(kind).running.map(|(_, to)| to)
+    }
+
     pub fn has_reached(&self, kind: Kind, version: Version) -> bool {
-        self.coverage(kind).running.is_some_and(|(_, to)| to >= version)
+        self.reached(kind) >= Some(version)
     }
 
     /// A replay has yet to reach the running watch.
@@ -397,10 +407,11 @@ fn contents(Pv { metadata, spec, .. }: &Pv) -> u64 {
     digest((&metadata.uid, &metadata.labels, annotations, spec.encode_to_vec()))
 }
 
-/// Whether a provisioner made this PV for the claim that it names, so that its id came from the driver.
+/// Whether a provisioner made this PV for the claim that it names, so that its id came from the driver. That is told
+/// from its annotation and its name. Any other PV counts as written "by hand".
 pub fn is_provisioned(pv: &Pv) -> bool {
     let meta = &pv.metadata;
-    let shortened = meta.name.rsplit('-').next().filter(|end| end.len() >= SHORTEST_TELLING_UID);
+    let shortened = meta.name.rsplit('-').next().filter(|end| end.len() >= FEWEST_DIGITS_IN_NAME);
     let is_named_after = |uid: &str| {
         let is_shortened = shortened.is_some_and(|start| uid.replace('-', "").starts_with(start));
         !uid.is_empty() && (meta.name.ends_with(uid) || is_shortened)

@@ -35,7 +35,8 @@ pub enum Decision {
     Save,
     /// This PV has the disk, so nothing is left to do.
     HasPv(Rc<Pv>),
-    /// The claim cannot use the volume, and nothing else can have: delete it, so that the claim can try again.
+    /// The volume is too small, lacks its data source or has no in-tree form, and nothing can have used it: delete it,
+    /// so that the claim can try again.
     DeleteRejected,
     /// Save a kept PV of this name, and decide again.
     Keep { name: String, lacking: Lacking },
@@ -45,7 +46,7 @@ pub enum Decision {
     StayKept(Rc<Pv>, Lacking),
 }
 
-/// The first row that fits wins, and every row but the last two leaves the disk alone.
+/// The first case that fits wins. Only `Promote` and `DeleteRejected` lead to a deletion, and both need `prove`.
 pub fn decide(facts: &Facts) -> Decision {
     let Facts { intent, volume, pvs, .. } = facts;
     let waiting = facts.claim.filter(|claim| is_waiting(claim, intent));

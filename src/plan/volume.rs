@@ -77,15 +77,16 @@ impl Kept {
 }
 
 impl CreatedVolume {
-    pub fn new(intent: &Intent, reply: csi::Volume, maker: &Provisioner, claim_version: &str) -> Self {
-        let (requested, plugin) = (intent.bytes, Plugin::for_driver(maker.driver).filter(|_| intent.in_tree));
+    pub fn new(intent: &Intent, reply: csi::Volume, provisioner: &Provisioner, claim_version: &str) -> Self {
+        let (requested, plugin) =
+            (intent.bytes, Plugin::for_driver(provisioner.driver).filter(|_| intent.in_tree));
         let bytes = if reply.capacity_bytes == 0 { requested } else { reply.capacity_bytes };
         // The API server refuses a PV without a positive size, and even a rejected volume may need one.
-        let mut pv = csi_pv(intent, &reply, maker, bytes.max(1), claim_version);
+        let mut pv = csi_pv(intent, &reply, provisioner, bytes.max(1), claim_version);
         let mut rejection = if bytes < requested {
             Some(Rejection::TooSmall { bytes, requested })
         } else {
-            (intent.content.is_some() && reply.content_source.is_none()).then_some(Rejection::NoSource)
+            (intent.data_source.is_some() && reply.content_source.is_none()).then_some(Rejection::NoSource)
         };
         match plugin.map(|plugin| (plugin, plugin.to_in_tree(pv.clone()))) {
             Some((plugin, Ok(translated))) => {
@@ -95,12 +96,12 @@ impl CreatedVolume {
             Some((_, Err(error))) => _ = rejection.get_or_insert(Rejection::Untranslatable(error)),
             None => {}
         }
-        let handles = [VolumeHandle::of_id(maker.driver, &reply.volume_id)];
-        let handles = handles.into_iter().chain(VolumeHandle::of_volume(maker.driver, &pv)).collect();
+        let handles = [VolumeHandle::of_id(provisioner.driver, &reply.volume_id)];
+        let handles = handles.into_iter().chain(VolumeHandle::of_volume(provisioner.driver, &pv)).collect();
         Self { id: reply.volume_id, context: reply.volume_context, handles, rejection, pv }
     }
 
-    /// Without the right to patch PVs we could never remove our finalizer, so the PV gets none.
+    /// Without the permission to patch PVs we could never remove our finalizer, so the PV gets none.
     pub fn ordinary_pv(&self, policy: &str, may_patch: bool) -> Pv {
         let mut pv = self.pv.clone();
         pv.spec.persistent_volume_reclaim_policy = policy.into();
@@ -138,11 +139,17 @@ pub fn promotion(intent: &Intent, policy: &str) -> PvPatch {
     }
 }
 
-fn csi_pv(intent: &Intent, reply: &csi::Volume, maker: &Provisioner, bytes: i64, claim_version: &str) -> Pv {
+fn csi_pv(
+    intent: &Intent,
+    reply: &csi::Volume,
+    provisioner: &Provisioner,
+    bytes: i64,
+    claim_version: &str,
+) -> Pv {
     let spec = VolumeSpec {
         capacity: [("storage".into(), Quantity { text: quantity::format(bytes) })].into(),
         source: VolumeSource {
-            csi: Some(Box::new(csi_source(intent, reply, maker))),
+            csi: Some(Box::new(csi_source(intent, reply, provisioner))),
             ..VolumeSource::default()
         },
         access_modes: intent.access_modes.clone(),
@@ -156,7 +163,7 @@ fn csi_pv(intent: &Intent, reply: &csi::Volume, maker: &Provisioner, bytes: i64,
     };
     let metadata = Meta {
         name: intent.volume.clone(),
-        annotations: annotations(intent, maker.driver),
+        annotations: annotations(intent, provisioner.driver),
         ..Meta::default()
     };
     Pv { metadata, spec, ..Pv::default() }
@@ -176,12 +183,14 @@ fn annotations(intent: &Intent, provisioner: &str) -> Map {
     annotations
 }
 
-fn csi_source(intent: &Intent, reply: &csi::Volume, maker: &Provisioner) -> CsiSource {
+fn csi_source(intent: &Intent, reply: &csi::Volume, provisioner: &Provisioner) -> CsiSource {
     let mut volume_attributes = reply.volume_context.clone();
-    volume_attributes.entry(names::PROVISIONER_IDENTITY.into()).or_insert_with(|| maker.identity.into());
+    volume_attributes
+        .entry(names::PROVISIONER_IDENTITY.into())
+        .or_insert_with(|| provisioner.identity.into());
     let secrets = intent.secrets.clone();
     CsiSource {
-        driver: maker.driver.into(),
+        driver: provisioner.driver.into(),
         volume_handle: reply.volume_id.clone(),
         read_only: intent.read_only,
         fs_type: intent.fs_type.clone(),

@@ -50,11 +50,11 @@ impl Health {
         self.conditions.borrow().iter().map(with_prefix).collect()
     }
 
-    pub fn faults(&self) -> Vec<String> {
+    pub fn not_ready(&self) -> Vec<String> {
         self.lines(|condition| matches!(condition, Condition::NotReady(_)))
     }
 
-    pub fn notes(&self) -> Vec<String> {
+    pub fn degraded(&self) -> Vec<String> {
         self.lines(|condition| matches!(condition, Condition::Degraded(_)))
     }
 

@@ -1,4 +1,4 @@
-//! Runs attempts as a `Schedule` says, so many at a time.
+//! Runs passes as a `Schedule` says, so many at a time.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -13,7 +13,7 @@ use super::schedule::{Requeue, Schedule};
 use crate::model::config::{RateLimit, RetryDelays};
 use crate::runtime::metrics::QueueMetrics;
 
-/// A queue of keys `K`, which may wait for topics `T`.
+/// A queue of keys `K`, which may wait for triggers `T`.
 pub struct Queue<K, T> {
     schedule: RefCell<Schedule<K, T>>,
     changed: Signal,
@@ -53,7 +53,7 @@ impl<K: Ord + Clone, T: Ord + Clone> Queue<K, T> {
         self.changed.raise();
     }
 
-    /// Call this before looking at what the topic is about, so that no change can slip in between.
+    /// Call this before looking at what the trigger is about, so that no change can slip in between.
     pub fn wake_on(&self, key: &K, trigger: T) {
         self.schedule.borrow_mut().wake_on(key, trigger);
     }
@@ -71,7 +71,7 @@ impl<K: Ord + Clone, T: Ord + Clone> Queue<K, T> {
         self.finished.until(|| !self.schedule.borrow().is_running(key)).await;
     }
 
-    /// Starts no further attempt. `serve` returns once the running ones have ended.
+    /// Starts no further pass. `serve` returns once the running ones have ended.
     pub fn close(&self) {
         self.closed.set(true);
         self.changed.raise();
@@ -81,8 +81,8 @@ impl<K: Ord + Clone, T: Ord + Clone> Queue<K, T> {
         self.closed.get()
     }
 
-    pub async fn serve<F: Future<Output = Requeue>>(&self, workers: usize, attempt: impl Fn(K) -> F) {
-        let attempt = &attempt;
+    pub async fn serve<F: Future<Output = Requeue>>(&self, workers: usize, pass: impl Fn(K) -> F) {
+        let pass = &pass;
         let mut running = FuturesUnordered::new();
         loop {
             let changed = self.changed.raised();
@@ -91,7 +91,7 @@ impl<K: Ord + Clone, T: Ord + Clone> Queue<K, T> {
             while running.len() < workers && !self.closed.get() {
                 let Some((key, waited)) = self.schedule.borrow_mut().start(now) else { break };
                 self.metrics.waited.observe(waited.as_secs_f64());
-                running.push(async move { (attempt(key.clone()).await, key, now) });
+                running.push(async move { (pass(key.clone()).await, key, now) });
             }
             if self.closed.get() && running.is_empty() {
                 return;
@@ -106,16 +106,16 @@ impl<K: Ord + Clone, T: Ord + Clone> Queue<K, T> {
         }
     }
 
-    /// Like `serve`, and hands each attempt what the key's last one left, until one is `Done`.
+    /// Like `serve`, and hands each pass what the key's last one left, until one is `Done`.
     pub async fn serve_with_state<M: Default, F: Future<Output = (Requeue, M)>>(
         &self,
         workers: usize,
-        attempt: impl Fn(K, M) -> F,
+        pass: impl Fn(K, M) -> F,
     ) {
         let states = RefCell::new(BTreeMap::<K, M>::new());
         let remembering = async |key: K| {
             let state = states.borrow_mut().remove(&key).unwrap_or_default();
-            let (next, state) = attempt(key.clone(), state).await;
+            let (next, state) = pass(key.clone(), state).await;
             if next != Requeue::Done {
                 states.borrow_mut().insert(key, state);
             }

@@ -11,7 +11,7 @@ use crate::model::config::RetryDelays;
 /// First tries go ahead, but every so many turns is a retry's, so that a stream of new work starves nothing.
 const RETRY_TURN: u64 = 8;
 
-/// What an attempt asks for when it ends.
+/// What a pass asks for when it ends.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Requeue {
     Done,
@@ -100,7 +100,7 @@ impl<K: Ord + Clone, T: Ord + Clone> Schedule<K, T> {
         self.wake(key, now);
     }
 
-    /// Lasts until the key's next attempt begins.
+    /// Lasts until the key's next pass begins.
     pub fn wake_on(&mut self, key: &K, trigger: T) {
         if let Some(entry) = self.entries.get_mut(key)
             && self.listeners.entry(trigger.clone()).or_default().insert(key.clone())
@@ -220,7 +220,7 @@ mod tests {
     }
 
     #[test]
-    fn a_topic_wakes_only_those_that_listen() {
+    fn a_trigger_wakes_only_those_that_listen() {
         let (mut schedule, now) = schedule();
         for (key, trigger) in [(1, "class"), (2, "node")] {
             schedule.wake(key, now);

@@ -227,10 +227,10 @@ impl Backend for ApiServer {
             Edit::AddFinalizer(name) => meta.finalizers.push(name.into()),
             Edit::RemoveFinalizer(name) => meta.finalizers.retain(|each| each != name),
             Edit::SetAnnotation(key, value) => _ = meta.annotations.insert(key.into(), value.into()),
-            Edit::RemoveAnnotation(key) => {
-                meta.annotations.remove(key);
-                world.invariants.note_reschedule(world, &meta.uid, &self.0);
-            }
+            Edit::RemoveAnnotation(key) => _ = meta.annotations.remove(key),
+        }
+        if let (Edit::RemoveAnnotation(_), Object::Claim(claim)) = (&edit, &object) {
+            world.invariants.note_reschedule(world, claim, &self.0);
         }
         let release = matches!(edit, Edit::RemoveFinalizer(_)).then(|| self.0.release_sent());
         let (key, version) = (key.clone(), version.to_owned());

@@ -12,7 +12,7 @@ use super::objects::{self, NAMESPACE, TENANT_CLASS};
 use super::process::Process;
 use super::setup::Setup;
 use super::world::World;
-use super::{by_hand, controllers, faults, in_world, rest, users};
+use super::{by_hand, controllers, faults, go_sidecar, in_world, rest, users};
 use crate::model::config::JournalMode;
 use crate::model::{Claim, Key, Kind, Lease, Pv, Reference};
 
@@ -198,6 +198,43 @@ fn a_page_that_is_made_again_at_a_version_from_before_a_restore_is_read_anew() {
             wait(60).await;
             assert_at_rest(world).await;
             assert_eq!(*world.invariants.unrecorded.borrow(), [].into(), "the journal was out of use");
+        },
+    );
+}
+
+#[test]
+fn a_pv_that_had_gone_before_a_repeat_does_not_close_its_intent() {
+    in_world(
+        0,
+        || Setup { elects: false, ..Setup::calm() },
+        false,
+        async |world| {
+            spawn_local(controllers::run(world.clone()));
+            let run = async || {
+                let sidecar = Process::start(&world, 0, JournalMode::Auto);
+                wait(30).await;
+                sidecar.kill().await;
+            };
+            world.rates.borrow_mut().driver_slow_until = Some(Instant::now() + Duration::from_hours(1));
+            let key = add_claim(&world, "a").metadata.key();
+            run().await;
+            // The Go sidecar serves the claim, and reclaims its volume.
+            let slow_until = world.rates.borrow_mut().driver_slow_until.take();
+            let go = spawn_local(go_sidecar::run(world.clone()));
+            wait(30).await;
+            world.store.delete(Kind::Claim, &key);
+            wait(30).await;
+            go.abort();
+            assert!(world.cloud.disks.borrow().is_empty());
+            // The first of our processes is refused the history, and makes the volume again. The second gets it.
+            world.rates.borrow_mut().driver_slow_until = slow_until;
+            let oldest = world.store.oldest.take();
+            world.store.expire_history();
+            run().await;
+            assert!(!world.cloud.disks.borrow().is_empty());
+            (*world.store.oldest.borrow_mut(), world.rates.borrow_mut().driver_slow_until) = (oldest, None);
+            run().await;
+            assert_at_rest(&world).await;
         },
     );
 }

@@ -139,8 +139,9 @@ impl Cloud {
         caller: &Caller,
     ) -> Result<csi::Volume, CallError> {
         let (setup, flavour) = (&world.setup, &request.parameters["flavour"]);
-        let wished = request.accessibility_requirements.as_ref().and_then(|wishes| wishes.preferred.first());
-        let zone = caller.node.or(wished.map(|topology| &*topology.segments[ZONE_KEY])).unwrap();
+        let preferred =
+            request.accessibility_requirements.as_ref().and_then(|requirement| requirement.preferred.first());
+        let zone = caller.node.or(preferred.map(|topology| &*topology.segments[ZONE_KEY])).unwrap();
         // A driver that looks for a name only in the zone asked for makes a second disk for a changed request.
         let is_zonal = setup.is_per_node || matches!(setup.ids, Ids::Serial | Ids::ZoneAndName | Ids::Gce);
         let is_it = |disk: &Disk| disk.name == request.name && (!is_zonal || disk.zone == zone);

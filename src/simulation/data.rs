@@ -61,11 +61,12 @@ enum Mandate {
     },
 }
 
-/// Whatever the phase says: a PV whose `claimRef` has just been edited is still shown as Released.
+/// Whatever the phase says, which is behind for a moment after a claim's deletion or an edit of the `claimRef`.
 fn is_due(world: &World, pv: &Pv) -> bool {
     let Some(uid) = pv.claim_uid().filter(|uid| !uid.is_empty()) else { return false };
     let claim = world.store.claim_named_by(pv).filter(|claim| claim.metadata.uid == uid);
-    seems_due(pv) && claim.is_none_or(|it| !it.is_unbound() && it.spec.volume_name != pv.metadata.name)
+    pv.has_delete_policy()
+        && claim.is_none_or(|it| !it.is_unbound() && it.spec.volume_name != pv.metadata.name)
 }
 
 fn seems_due(pv: &Pv) -> bool {
@@ -163,7 +164,13 @@ impl Data {
 
     pub fn pvs_of(&self, world: &World, folder: &str) -> Vec<Rc<Pv>> {
         let facts = self.pvs.borrow();
-        world.store.pvs().into_iter().filter(|pv| facts[&pv.metadata.uid].target.folder == folder).collect()
+        // With short names the driver gives an id out again, and a PV then leads to the new folder.
+        let has_it = |pv: &Rc<Pv>| {
+            facts[&pv.metadata.uid].target.folder == folder
+                || world.setup.naming.uid_length.is_some()
+                    && world.cloud.target_of(world, pv).is_some_and(|now| now.folder == folder)
+        };
+        world.store.pvs().into_iter().filter(has_it).collect()
     }
 
     pub fn has_had_pv(&self, name: &str) -> bool {

@@ -1,10 +1,12 @@
 //! What goes wrong with the API server, etcd and the driver, beyond the failure of single requests.
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 use tracing::trace;
 
+use super::cloud::Disk;
 use super::invariants::Limit;
 use super::rest::{recorded_volumes, untracked_disks};
 use super::store::{Verb, Write};
@@ -48,8 +50,8 @@ fn lag_watch(world: &World, kind: Kind) {
     world.rates.borrow_mut().lags.insert(kind, Lag { by, until: Instant::now() + seconds(1..120) });
 }
 
-pub fn lose_or_regain_right(world: &World) {
-    let rights = [
+pub fn lose_or_regain_permission(world: &World) {
+    let permissions = [
         (Some("create"), Kind::Pv),
         (Some("patch"), Kind::Pv),
         (Some("watch"), Kind::Pv),
@@ -61,7 +63,7 @@ pub fn lose_or_regain_right(world: &World) {
         (None, Kind::Lease),
     ];
     let forbidden = &mut world.rates.borrow_mut().forbidden;
-    *forbidden = fastrand::choice(rights).filter(|_| forbidden.is_none());
+    *forbidden = fastrand::choice(permissions).filter(|_| forbidden.is_none());
     trace!(?forbidden);
 }
 
@@ -120,14 +122,13 @@ pub fn restore_etcd(world: &World, version: usize) {
 /// Notes the disks and requests whose records `restore` takes away or sets back.
 fn erasing(world: &World, restore: impl FnOnce()) {
     let (untracked, recorded) = (untracked_disks(world), recorded_volumes(world));
-    let with_pv = |disk: &&super::cloud::Disk| !world.data.pvs_of(world, &disk.folder).is_empty();
-    let had_pv = Vec::from_iter(world.cloud.disks.borrow().iter().filter(with_pv).map(|it| it.name.clone()));
+    let pvs_of = |disk: &Disk| world.data.pvs_of(world, &disk.folder);
+    let disks = Vec::from_iter(world.cloud.disks.borrow().iter().map(|disk| (disk.clone(), pvs_of(disk))));
     restore();
-    let is_new =
-        |disk: &super::cloud::Disk| untracked.iter().all(|it| (&it.id, &it.name) != (&disk.id, &disk.name));
+    let is_new = |disk: &Disk| untracked.iter().all(|it| (&it.id, &it.name) != (&disk.id, &disk.name));
     let lost = untracked_disks(world).into_iter().filter(is_new);
-    let disks = world.cloud.disks.borrow();
-    let lost_pv = disks.iter().filter(|disk| had_pv.contains(&disk.name) && !with_pv(disk)).cloned();
+    let is_erased = |pv: &Rc<Pv>| world.store.pvs().iter().all(|it| it.metadata.uid != pv.metadata.uid);
+    let lost_pv = disks.into_iter().filter(|(_, pvs)| pvs.iter().any(is_erased)).map(|(disk, _)| disk);
     let names = lost.chain(lost_pv).map(|disk| disk.name).chain(recorded).chain(recorded_volumes(world));
     world.invariants.unrecorded.borrow_mut().extend(names.map(|name| (name, Limit::RecordErased)));
 }

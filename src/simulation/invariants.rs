@@ -203,10 +203,13 @@ impl Invariants {
         self.unrecorded.borrow_mut().extend(names.map(|name| (name, Limit::RepeatedBySecondSidecar)));
     }
 
-    /// The process takes this claim's selected node away, which it may if it knows of no open request.
-    pub fn note_reschedule(&self, world: &World, claim_uid: &str, link: &Link) {
-        let volume = world.setup.naming.volume(claim_uid);
-        if link.admits_no_journal() || self.unanswered.borrow().keys().all(|(_, name)| *name != volume) {
+    /// The process takes this claim's selected node away, which it may if it knows of no open request for its class.
+    pub fn note_reschedule(&self, world: &World, claim: &Claim, link: &Link) {
+        let volume = world.setup.naming.volume(&claim.metadata.uid);
+        if link.admits_no_journal()
+            || self.remade.borrow().contains(claim.class_name())
+            || self.unanswered.borrow().keys().all(|(_, name)| *name != volume)
+        {
             self.superseded.borrow_mut().insert(volume);
         }
     }

@@ -92,7 +92,7 @@ pub fn class(world: &World, name: &str) -> Class {
 
 pub fn add_node(world: &World, name: &str, zone: &str) {
     let drivers =
-        vec![Registration { name: driver_name(world).into(), topology_keys: vec![ZONE_KEY.into()] }];
+        vec![CsiNodeDriver { name: driver_name(world).into(), topology_keys: vec![ZONE_KEY.into()] }];
     world.store.put(CsiNode { metadata: meta("", name), spec: CsiNodeSpec { drivers } });
     world.store.put(Node { metadata: Meta { labels: map([(ZONE_KEY, zone)]), ..meta("", name) } });
 }

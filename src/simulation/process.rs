@@ -108,12 +108,14 @@ impl Link {
     /// nobody is told, so that the loss shows.
     pub fn admits_no_journal(&self) -> bool {
         let says_so =
-            || self.health.get().unwrap().notes().iter().any(|it| it.contains("working from memory"));
+            || self.health.get().unwrap().degraded().iter().any(|it| it.contains("working from memory"));
         !self.world.setup.is_journal_disabled && (self.journal == JournalMode::Off || says_so())
     }
 
     pub fn release_sent(&self) -> Release {
-        Release { sent: self.world.store.tick(), node: self.node, has_journal: !self.admits_no_journal() }
+        let waits_for_it = self.health.get().unwrap().not_ready().iter().any(|it| it.starts_with("journal"));
+        let has_journal = !self.admits_no_journal() && !waits_for_it;
+        Release { sent: self.world.store.tick(), node: self.node, has_journal }
     }
 }
 

@@ -46,7 +46,7 @@ pub enum Step {
     StopAll,
     GoSidecar,
     JournalOff,
-    LoseRight,
+    LosePermission,
     RestorePage,
     RestoreEtcd,
     ExpireHistory,
@@ -140,7 +140,7 @@ impl Script {
                 self.spell = Spell::Go(spawn_local(speaking_as("go", go_sidecar::run(world.clone()))));
             }
             Step::JournalOff => self.begin(Spell::Ours(JournalMode::Off)).await,
-            Step::LoseRight => faults::lose_or_regain_right(world),
+            Step::LosePermission => faults::lose_or_regain_permission(world),
             Step::RestorePage => _ = faults::restore_page(world),
             Step::RestoreEtcd => {
                 faults::restore_etcd(world, fastrand::usize(self.first_version..=world.store.version()))

@@ -36,7 +36,7 @@ const STEPS: [(u32, Step); 34] = [
     (2, Step::StopAll),
     (2, Step::GoSidecar),
     (2, Step::JournalOff),
-    (2, Step::LoseRight),
+    (2, Step::LosePermission),
     (2, Step::RestorePage),
     (2, Step::RestoreEtcd),
     (2, Step::ExpireHistory),

@@ -1,4 +1,4 @@
-//! Working without the journal: by choice, for lack of rights, or because a page cannot be used.
+//! Working without the journal: by choice, for lack of permissions, or because a page cannot be used.
 
 use testkit::kind::LEASE;
 use testkit::{Json, Sidecar, json, seconds, wait, wait_up_to};

@@ -1,4 +1,4 @@
-//! `manifests/`, applied by kubectl. The sidecar then runs with the arguments and the rights that they give it.
+//! `manifests/`, applied by kubectl. The sidecar then runs with the arguments and the permissions that they give it.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -93,14 +93,14 @@ impl<'a> Applied<'a> {
     fn rights_granted(&self) -> BTreeSet<String> {
         let name = self.pod["serviceAccountName"].text();
         let roles = [CLUSTER_ROLE, ROLE].map(|kind| self.world.get(kind, name).unwrap());
-        let mut rights = BTreeSet::new();
+        let mut permissions = BTreeSet::new();
         for rule in roles.iter().flat_map(|role| role["rules"].items()) {
             for resource in rule["resources"].items() {
                 let verbs = rule["verbs"].items().iter();
-                rights.extend(verbs.map(|verb| format!("{} {}", verb.text(), resource.text())));
+                permissions.extend(verbs.map(|verb| format!("{} {}", verb.text(), resource.text())));
             }
         }
-        rights
+        permissions
     }
 
     fn serves_a_claim_within_its_rights(&self) {

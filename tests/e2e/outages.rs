@@ -1,4 +1,4 @@
-//! The driver, the API server and rights come and go. The sidecar says so, stays up and catches up.
+//! The driver, the API server and permissions come and go. The sidecar says so, stays up and catches up.
 
 use testkit::kind::{CLAIM, PV};
 use testkit::{Call, Capability, Fault, Json, wait};

@@ -36,8 +36,8 @@ impl Account {
         }
     }
 
-    pub async fn may(&self, reader: &Reader, right: &Permission) -> ApiResult<bool> {
-        let Permission { kind, verb, namespace, name } = right;
+    pub async fn may(&self, reader: &Reader, permission: &Permission) -> ApiResult<bool> {
+        let Permission { kind, verb, namespace, name } = permission;
         let (group, resource) = (kind.resource().group, kind.resource().plural);
         let action =
             json!({"verb": verb, "group": group, "resource": resource, "namespace": namespace, "name": name});

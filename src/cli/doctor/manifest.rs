@@ -21,15 +21,15 @@ pub fn command<'a>(
     driver: Option<&str>,
 ) -> String {
     let mut roles: BTreeMap<Option<&str>, Rules> = BTreeMap::new();
-    for right in permissions {
+    for permission in permissions {
         // The journal adds pages as it needs them, so Leases cannot be granted by name.
-        let name = right.name.as_deref().filter(|_| right.kind != Kind::Lease);
+        let name = permission.name.as_deref().filter(|_| permission.kind != Kind::Lease);
         roles
-            .entry(right.namespace.as_deref())
+            .entry(permission.namespace.as_deref())
             .or_default()
-            .entry((right.kind, name))
+            .entry((permission.kind, name))
             .or_default()
-            .insert(right.verb);
+            .insert(permission.verb);
     }
     // With the digest, a later manifest does not take back what an earlier one granted.
     let digest: String = stable_digest(format!("{account:?}{roles:?}").as_bytes()).chars().take(6).collect();

@@ -110,8 +110,8 @@ impl Target {
     async fn handshake(&self) -> Result<Capabilities, String> {
         let path = self.config.socket.display();
         let silence = |_| Err(format!("CSI driver at {path}: no answer within {HANDSHAKE:?}"));
-        let session = timeout(HANDSHAKE, socket(&self.config).connect()).await.unwrap_or_else(silence)?;
-        Ok(session.capabilities().clone())
+        let connection = timeout(HANDSHAKE, socket(&self.config).connect()).await.unwrap_or_else(silence)?;
+        Ok(connection.capabilities().clone())
     }
 
     async fn read_cluster(&self, reader: &Reader) -> ApiResult<ClusterState> {

@@ -101,7 +101,7 @@ pub fn provisioner(claim: &Claim, provisioner: &str, cluster: &ClusterState) -> 
     if served.contains(driver) || has_lease || has_answered {
         return Finding::ok("driver", "ProvisionerKnown", format!("the cluster knows the name {driver}"));
     }
-    if let (Err(error), Err(_)) = (&cluster.drivers.declared, &cluster.drivers.registrations) {
+    if let (Err(error), Err(_)) = (&cluster.drivers.declared, &cluster.drivers.csi_nodes) {
         return Finding::unread("driver", &format!("CSIDrivers or CSINodes, to look for {driver}"), error);
     }
     let message = format!("nothing serves the provisioner {provisioner} of the class {}", claim.class_name());

@@ -8,7 +8,7 @@ use crate::model::{
     AttributesClass, Capabilities, Claim, Class, Grant, Key, Pv, Secret, Snapshot, SnapshotContent,
 };
 use crate::plan::secrets::{self, SecretError};
-use crate::plan::source::{self, Content, Source, SourceError};
+use crate::plan::source::{self, DataSource, Source, SourceError};
 
 pub type Found<T> = ApiResult<Option<T>>;
 
@@ -56,12 +56,12 @@ impl Inputs {
 }
 
 /// What a claim asks for, if neither gate nor driver stands in its way.
-pub fn classify_at_best(claim: &Claim) -> Result<Content, SourceError> {
+pub fn classify_at_best(claim: &Claim) -> Result<DataSource, SourceError> {
     source::classify(claim, true, &Capabilities { snapshots: true, clones: true, ..Capabilities::default() })
 }
 
 async fn read_source(reader: &Reader, claim: &Claim) -> Option<SourceObjects> {
-    let Ok(Content::From(source)) = classify_at_best(claim) else { return None };
+    let Ok(DataSource::From(source)) = classify_at_best(claim) else { return None };
     Some(match source {
         Source::Snapshot(key) => {
             let read = async {

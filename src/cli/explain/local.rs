@@ -39,12 +39,12 @@ pub fn responsible(volume: &Pv, driver: &str, leases: &[Lease], nodes: &[Node]) 
         Ownership::new(driver, Some(name), segment).reaches(volume) != Ok(false)
     };
     let ownership = Ownership::new(driver, None, None);
-    let maker = ownership.made_on(volume);
+    let made_on = ownership.made_on(volume);
     let names = nodes.iter().filter(reaches).map(|node| node.metadata.name.as_str());
     let has_status = |name: &str| statuses.iter().any(|status| status.owner.node.as_deref() == Some(name));
-    match names.max_by_key(|name| (Some(*name) == maker, has_status(name))) {
+    match names.max_by_key(|name| (Some(*name) == made_on, has_status(name))) {
         Some(node) => Responsible::Node(node.into()),
-        None => Responsible::Gone(maker.map_or_else(|| place_of(volume), Into::into)),
+        None => Responsible::Gone(made_on.map_or_else(|| place_of(volume), Into::into)),
     }
 }
 

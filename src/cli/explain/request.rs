@@ -11,7 +11,7 @@ use crate::cli::report::{Finding, Who, kubectl};
 use crate::model::{AttributesClass, Claim, Class, HasReason, Key, Pv, Reason, Snapshot, SnapshotContent};
 use crate::plan::intent::Intent;
 use crate::plan::secrets;
-use crate::plan::source::{self, Content};
+use crate::plan::source::{self, DataSource};
 
 pub fn findings(claim: &Claim, driver: &str, cluster: &ClusterState) -> Vec<Finding> {
     let Some(inputs) = cluster.inputs.get(&claim.metadata.uid) else { return Vec::new() };
@@ -26,9 +26,9 @@ pub fn findings(claim: &Claim, driver: &str, cluster: &ClusterState) -> Vec<Find
     };
     let mut findings = Vec::new();
     match content {
-        Ok(Content::Empty) => {}
-        Ok(Content::Populator) => return vec![populator(claim)],
-        Ok(Content::From(_)) => {
+        Ok(DataSource::Empty) => {}
+        Ok(DataSource::Populator) => return vec![populator(claim)],
+        Ok(DataSource::From(_)) => {
             findings.extend(judge_grants(claim, inputs));
             findings
                 .extend(inputs.source.iter().map(|objects| judge_source(objects, claim, driver, settings)));

@@ -64,8 +64,8 @@ pub async fn explain(reader: &Reader, name: &str) -> Report {
 }
 
 fn driver_of(volume: &Pv) -> &str {
-    let maker = volume.metadata.annotation(names::PROVISIONED_BY).map(driver_for);
-    volume.spec.source.csi.as_ref().map(|csi| csi.driver.as_str()).or(maker).unwrap_or_default()
+    let provisioner = volume.metadata.annotation(names::PROVISIONED_BY).map(driver_for);
+    volume.spec.source.csi.as_ref().map(|csi| csi.driver.as_str()).or(provisioner).unwrap_or_default()
 }
 
 fn judge(state: &PvState) -> Report {
@@ -144,9 +144,10 @@ fn at_rest(volume: &Pv, summary: &str) -> Finding {
             describe,
         );
     } else if volume.is_released() {
-        let maker = volume.metadata.annotation(names::PROVISIONED_BY).unwrap_or("nobody");
-        let message =
-            format!("{summary}, but was provisioned by {maker}, so its driver's sidecar leaves it alone");
+        let provisioner = volume.metadata.annotation(names::PROVISIONED_BY).unwrap_or("nobody");
+        let message = format!(
+            "{summary}, but was provisioned by {provisioner}, so its driver's sidecar leaves it alone"
+        );
         let advice = "check that provisioner, or delete the disk and the PV by hand.";
         return Finding::unknown("pv", "OtherProvisioner", message).fix(Who::Administrator, advice, describe);
     }

@@ -16,24 +16,24 @@ const MOST_SLIPS: usize = 2;
 pub struct Drivers {
     /// The names of the CSIDriver objects.
     pub declared: ApiResult<Vec<String>>,
-    pub registrations: ApiResult<Vec<CsiNode>>,
+    pub csi_nodes: ApiResult<Vec<CsiNode>>,
     pub nodes: ApiResult<Vec<Node>>,
 }
 
 impl Drivers {
     pub async fn read(reader: &Reader) -> Self {
         let all = Scope::default();
-        let (declared, registrations, nodes) = tokio::join!(
+        let (declared, csi_nodes, nodes) = tokio::join!(
             reader.objects::<CSIDriver>("", ""),
             reader.list(&all, |_| true),
             reader.list(&all, |_| true)
         );
         let declared = declared.map(|all| all.into_iter().filter_map(|each| each.metadata.name).collect());
-        Self { declared, registrations, nodes }
+        Self { declared, csi_nodes, nodes }
     }
 
     pub fn names(&self) -> BTreeSet<&str> {
-        let registered = self.registrations.iter().flatten().flat_map(|node| &node.spec.drivers);
+        let registered = self.csi_nodes.iter().flatten().flat_map(|node| &node.spec.drivers);
         let names = self.declared.iter().flatten().chain(registered.map(|driver| &driver.name));
         names.map(String::as_str).collect()
     }
@@ -41,7 +41,7 @@ impl Drivers {
     /// The nodes as the sidecar of this driver sees them.
     pub fn nodes_of(&self, driver: &str) -> ApiResult<Nodes> {
         let mut cache = Nodes::default();
-        for node in self.registrations.as_ref().map_err(Clone::clone)? {
+        for node in self.csi_nodes.as_ref().map_err(Clone::clone)? {
             cache.set_registration(&node.metadata.name, Some(node.topology_keys(driver)));
         }
         cache.keep_new_keys();

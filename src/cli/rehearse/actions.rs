@@ -76,7 +76,7 @@ impl Action {
         let request = intent.request(parameters);
         let secret =
             intent.secrets.provisioner.as_ref().map(|it| Key::new(&it.namespace, &it.name).to_string());
-        let source = intent.content.as_ref().map(|content| &content.handle);
+        let source = intent.data_source.as_ref().map(|it| &it.handle);
         let zone = intent.placement.as_ref().and_then(|placement| placement.preferred());
         let requisite = intent.placement.as_ref().map_or(0, |placement| placement.requisite.len());
         let mode = if intent.block { "Block" } else { "Filesystem" };

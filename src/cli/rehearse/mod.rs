@@ -52,11 +52,11 @@ pub async fn run(args: &[String], env: Env<'_>) -> Result<ExitCode, Exit> {
 async fn rehearse(common: &Common, config: Config, env: Env<'_>) -> Result<Report, Box<Report>> {
     let unknown = |check, reason, why: String| Box::new(Report::from(Finding::unknown(check, reason, why)));
     let reader = common.connect_as_sidecar(&config.api, env).await?;
-    let session = timeout_at(reader.deadline, socket(&config).connect()).await;
-    let session =
-        session.unwrap_or_else(|_| Err(format!("no answer at {} in time", config.socket.display())));
+    let connection = timeout_at(reader.deadline, socket(&config).connect()).await;
+    let connection =
+        connection.unwrap_or_else(|_| Err(format!("no answer at {} in time", config.socket.display())));
     let capabilities =
-        session.map_err(|cause| unknown("driver", "DriverUnavailable", cause))?.capabilities().clone();
+        connection.map_err(|cause| unknown("driver", "DriverUnavailable", cause))?.capabilities().clone();
 
     let api = Api::new(Rc::new(reader.client.clone()));
     let clients = Clients::new(

@@ -26,7 +26,7 @@ pub struct ClaimChange {
     pub needs_attempt: bool,
     pub annotations_changed: bool,
     /// The claim no longer reads this source. True if it was ours to serve.
-    pub released: Option<(Source, bool)>,
+    pub unused_source: Option<(Source, bool)>,
 }
 
 #[derive(Default)]
@@ -51,7 +51,10 @@ fn slimmed(mut claim: Claim) -> Rc<Claim> {
 
 fn decides_alike(old: &Claim, new: &Claim) -> bool {
     let marks = [names::SELECTED_NODE, names::ALPHA_SELECTED_NODE, names::BETA_STORAGE_CLASS];
-    old.spec == new.spec
+    // Only a restore of etcd takes a deletion back.
+    let is_restored = old.metadata.is_deleting() && !new.metadata.is_deleting();
+    !is_restored
+        && old.spec == new.spec
         && marks.iter().all(|key| old.metadata.annotation(key) == new.metadata.annotation(key))
 }
 
@@ -104,7 +107,7 @@ impl Claims {
                 {
                     self.dependents.remove(&source);
                 }
-                change.released =
+                change.unused_source =
                     Some((source, claim.provisioner().is_some_and(|name| ownership.answers_to(name))));
             }
             (None, None) => {}

@@ -14,7 +14,7 @@ type Keys = Rc<[String]>;
 pub struct Nodes {
     labels: Table<Segment>,
     /// For each CSINode: the driver's keys, sorted, or `None` if the driver is not listed.
-    registrations: Table<Option<Keys>>,
+    csi_nodes: Table<Option<Keys>>,
     /// How many nodes have each set of keys.
     key_sets: BTreeMap<Keys, usize>,
     kept_labels: BTreeSet<String>,
@@ -32,11 +32,11 @@ impl Nodes {
     }
 
     pub fn begin_registration_list(&mut self) {
-        self.registrations.begin_list();
+        self.csi_nodes.begin_list();
     }
 
     pub fn vanished_registrations(&self) -> Vec<Rc<str>> {
-        self.registrations.vanished()
+        self.csi_nodes.vanished()
     }
 
     /// `None` if the Node is gone. Says whether anything that we keep has changed.
@@ -55,7 +55,7 @@ impl Nodes {
     /// `None` if the CSINode is gone. Says whether anything has changed.
     pub fn set_registration(&mut self, name: &str, keys: Option<Option<&[String]>>) -> bool {
         let new = keys.map(|keys| keys.map(|keys| self.count_in(keys)));
-        let old = self.registrations.set(name, new.clone());
+        let old = self.csi_nodes.set(name, new.clone());
         if let Some(Some(keys)) = &old
             && let Some(count) = self.key_sets.get_mut(keys)
         {
@@ -84,13 +84,13 @@ impl Nodes {
 
     /// Both the Node and its CSINode are there.
     pub fn is_complete(&self, name: &str) -> bool {
-        self.labels.get(name).is_some() && self.registrations.get(name).is_some()
+        self.labels.get(name).is_some() && self.csi_nodes.get(name).is_some()
     }
 
     /// One segment for each distinct way in which the driver is registered and the node labelled.
     pub fn segments(&self) -> BTreeSet<Segment> {
         let segment = |(name, keys): (&str, &Option<Keys>)| project(self.labels.get(name)?, keys.as_ref()?);
-        self.registrations.iter().filter_map(segment).collect()
+        self.csi_nodes.iter().filter_map(segment).collect()
     }
 }
 
@@ -100,7 +100,7 @@ fn project(labels: &Segment, keys: &[String]) -> Option<Segment> {
 
 impl topology::Nodes for Nodes {
     fn keys(&self, node: &str) -> Option<&[String]> {
-        self.registrations.get(node)?.as_deref()
+        self.csi_nodes.get(node)?.as_deref()
     }
 
     fn term(&self, node: &str, keys: &[String]) -> Option<Segment> {

@@ -15,15 +15,15 @@ pub struct Volumes {
     names: BTreeSet<u64>,
     /// Digests of a disk and of the name of a PV that stands for it. A match is only a reason to look closer.
     disks: BTreeSet<(u32, u32)>,
-    actions: Table<Task>,
+    actions: Table<Due>,
     /// By the digest of the name.
     kept: BTreeMap<u64, Kept>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-struct Task {
+struct Due {
     action: Action,
-    /// A digest of what the chore depends on, so that correcting the PV has it tried again.
+    /// A digest of what the action depends on, so that correcting the PV has it tried again.
     inputs: u64,
 }
 
@@ -40,7 +40,7 @@ impl Volumes {
         self.kept.clear();
     }
 
-    /// Returns the PVs that have a chore, or had one until now.
+    /// Returns the PVs that have an action, or had one until now.
     pub fn end_list(&mut self) -> Vec<Rc<str>> {
         let names = self.with_actions();
         for name in self.actions.vanished() {
@@ -49,7 +49,7 @@ impl Volumes {
         names
     }
 
-    /// Says whether the PV's chore has changed.
+    /// Says whether the PV's action has changed.
     pub fn put(&mut self, volume: &Pv, ownership: &Ownership, may_patch: bool) -> bool {
         self.note_saved(volume, &ownership.driver);
         let action =
@@ -62,14 +62,14 @@ impl Volumes {
         let secret =
             [names::DELETION_SECRET_NAME, names::DELETION_SECRET_NAMESPACE].map(|key| meta.annotation(key));
         let zones = Vec::from_iter(meta.labels.iter().filter(|(key, _)| key.ends_with("kubernetes.io/zone")));
-        let task = action.map(|action| Task {
+        let due = action.map(|action| Due {
             action,
             inputs: digest((&meta.uid, secret, zones, volume.class_name(), volume.claim_uid())),
         });
-        self.actions.set(&volume.metadata.name, task) != task
+        self.actions.set(&volume.metadata.name, due) != due
     }
 
-    /// Says whether the PV had a chore.
+    /// Says whether the PV had an action.
     pub fn remove(&mut self, volume: &Pv, driver: &str) -> bool {
         self.names.remove(&digest(&volume.metadata.name));
         self.kept.remove(&digest(&volume.metadata.name));
@@ -105,7 +105,7 @@ impl Volumes {
     }
 
     pub fn action(&self, name: &str) -> Option<Action> {
-        self.actions.get(name).map(|task| task.action)
+        self.actions.get(name).map(|due| due.action)
     }
 
     pub fn with_actions(&self) -> Vec<Rc<str>> {

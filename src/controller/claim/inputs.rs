@@ -12,7 +12,7 @@ use crate::model::{AttributesClass, Claim, Class, Key, Map, Pv, Reason, Secret, 
 use crate::plan::handle::VolumeHandle;
 use crate::plan::intent::{Intent, Parameters};
 use crate::plan::ownership::assigned_node;
-use crate::plan::source::Content;
+use crate::plan::source::DataSource;
 use crate::plan::topology::{self, Nodes, TopologyInputs, TopologyRequirement};
 use crate::plan::{parameters, recovery, secrets};
 use crate::runtime::Requeue;
@@ -100,18 +100,18 @@ pub async fn prepare(
     uid: &Uid,
     claim: &Claim,
     class: &Rc<Class>,
-    content: Content,
+    data_source: DataSource,
     purpose: Purpose,
 ) -> Result<Prepared, Wait> {
     let class = cx.clients.ownership.translate(class)?;
     reads_annotations(cx, uid, &class);
     let mut intent = Intent::draft(&cx.clients.config, &cx.clients.capabilities, claim, &class)?;
-    if let Content::From(from) = content {
-        let (content, checked) = source::read(cx, uid, claim, from).await?;
+    if let DataSource::From(from) = data_source {
+        let (data_source, checked) = source::read(cx, uid, claim, from).await?;
         if purpose == Purpose::Send {
-            source::protect(cx, uid, &content.source, checked).await?;
+            source::protect(cx, uid, &data_source.source, checked).await?;
         }
-        intent.content = Some(content);
+        intent.data_source = Some(data_source);
     }
     if intent.topology {
         intent.placement = place(cx, uid, &intent, &class)?;

@@ -19,9 +19,9 @@ use super::{OVERTAKEN, Uid, report};
 use crate::controller::context::{Context, Trigger, Wait, history};
 use crate::journal::page::{IntentStatus, Record};
 use crate::journal::{Closing, IntentId};
-use crate::model::{CallError, Claim, Class, Pv, Reason, Secret, digest};
+use crate::model::{CallError, Claim, Class, Kind, Pv, Reason, Secret, digest};
 use crate::plan::intent::{Intent, Parameters};
-use crate::plan::proof::{self, Lacking, OLDEST};
+use crate::plan::proof::{self, Lacking, OLDEST, Version};
 use crate::plan::recovery::{self, Difference};
 use crate::plan::volume::CreatedVolume;
 use crate::plan::{deletion, secrets, topology};
@@ -173,17 +173,26 @@ pub async fn saved_pv(
     if cx.wanted_claim(uid).is_some() || is_sent_here {
         return Ok(None);
     }
-    // A PV that went while its claim still waited says nothing of a request made afterwards.
-    let unbound_until = cx.history.borrow().deleted_unbound(uid);
+    // A PV says nothing of a request made after it went: while its claim still waited, or by a later process.
+    let asked_until = cx.history.borrow().deleted_unbound(uid).max(record.status.repeated_at);
     let seen = cx.replays.seen_pv(intent).filter(|pv| {
         cx.history.borrow().saw_claim_deleted(uid)
-            && proof::version(&pv.metadata.resource_version) > unbound_until
+            && proof::version(&pv.metadata.resource_version) > asked_until
     });
     let waited = requests.adopted.get_or_insert_with(Instant::now).elapsed();
     if seen.is_none() && waited < LONGEST_REPLAY && !history::is_caught_up(cx, intent) {
         return Err(Wait::quiet(Reason::Queued, Requeue::After(waited.max(Duration::from_millis(200)))));
     }
     Ok(seen)
+}
+
+/// Stored before the request is sent, for `saved_pv` in the next process.
+pub fn note_repeat(cx: &Context, uid: &Uid, request: &Request) {
+    let is_news = request.calls.get() == 0 || cx.history.borrow().saw_pv(&request.intent.volume);
+    if is_news && cx.wanted_claim(uid).is_none() {
+        let version = cx.history.borrow().reached(Kind::Pv).unwrap_or(Version::MAX);
+        cx.journal.update(&request.id, |status| status.repeated_at = Some(version));
+    }
 }
 
 /// How the request that a waiting claim would make now differs from this one. A missing class or Secret is no difference.
@@ -246,7 +255,7 @@ pub async fn may_overwrite(
     requests: &Requests,
 ) -> Result<Option<Lacking>, Wait> {
     let intent = &record.intent;
-    if intent.content.is_none() || cx.wanted_claim(uid).is_some() {
+    if intent.data_source.is_none() || cx.wanted_claim(uid).is_some() {
         return Ok(None);
     }
     let claim = inputs::fresh_claim(cx, intent).await?;
@@ -452,8 +461,8 @@ pub async fn conclude_if_claim_is_over(cx: &Context, uid: &Uid, requests: &mut R
         }
         let is_waiting = |claim: Claim| recovery::is_waiting(&claim, &record.intent);
         if pv.is_none() && inputs::fresh_claim(cx, &record.intent).await?.is_some_and(is_waiting) {
-            // It is another node's now, and may yet come back.
-            return Err(Wait::quiet(Reason::Elsewhere, Requeue::IDLE));
+            // It is another node's now, and may yet come back. The cache does not follow it there.
+            return Err(Wait::quiet(Reason::Elsewhere, Requeue::Retry));
         }
         conclude(cx, &record, pv.as_deref());
     }

@@ -7,7 +7,8 @@
 //! ```
 //!
 //! Each step returns the next stage, or the `Wait` that ends this pass. From `Record` on there is an intent, which
-//! keeps the work going whatever becomes of the claim. The next pass begins at `Check`, unless a volume is in hand.
+//! keeps the work going whatever becomes of the claim. Success too ends a pass with a `Wait`: `SERVED`.
+//! The next pass begins at `Check`, unless a volume is in hand.
 
 mod inputs;
 mod intents;
@@ -25,7 +26,6 @@ use self::inputs::{Prepared, Purpose};
 use self::intents::{Request, Requests};
 use self::returned::Returned;
 use crate::cluster::ErrorKind;
-use crate::controller::context::delete::Grounds;
 use crate::controller::context::{Context, Trigger, Wait};
 use crate::driver::broke_under;
 use crate::journal::{Closing, IntentId, StoreResult};
@@ -36,7 +36,7 @@ use crate::plan::intent::{Intent, Parameters};
 use crate::plan::outcome::{self, Failure};
 use crate::plan::recovery::Decision;
 use crate::plan::safeguard::Safeguard;
-use crate::plan::source::Content;
+use crate::plan::source::DataSource;
 use crate::plan::volume::{CreatedVolume, Provisioner};
 use crate::runtime::Requeue;
 
@@ -194,14 +194,14 @@ async fn plan(
     class: &Rc<Class>,
     purpose: Purpose,
 ) -> Result<Plan, Wait> {
-    let content = source::content(cx, claim).await?;
-    if content == Content::Populator {
+    let data_source = source::data_source(cx, claim).await?;
+    if data_source == DataSource::Populator {
         return Ok(Plan::Populator);
     }
     if let Some((node, cause)) = node::is_gone(cx, uid, claim).await? {
         return Ok(Plan::Reschedule { node, cause });
     }
-    Ok(Plan::Request(Box::new(inputs::prepare(cx, uid, claim, class, content, purpose).await?)))
+    Ok(Plan::Request(Box::new(inputs::prepare(cx, uid, claim, class, data_source, purpose).await?)))
 }
 
 /// An open request is repeated, unless a PV has been saved for it, an operator has changed what it rests on, or it
@@ -227,6 +227,7 @@ async fn recover(cx: &Context, uid: &Uid, id: &IntentId, requests: &mut Requests
         );
         return Ok(Stage::Check);
     }
+    intents::note_repeat(cx, uid, &request);
     Ok(Stage::Record(request))
 }
 
@@ -344,21 +345,17 @@ async fn refused(
 async fn finish(cx: &Context, uid: &Uid, returned: &Rc<Returned>, began: Instant) -> Step {
     let Returned { request, volume, .. } = &**returned;
     let (intent, api) = (&request.intent, &cx.clients.api);
-    let may_patch = !cx.clients.permissions.lacks("patch", Kind::Pv);
     let unsaved = format!("volume {} has been made, but its PV cannot be saved yet", intent.volume);
     let is_quick =
         returned.is_quick.take() && intents::trusts_cache(cx, intent) || !Safeguard::FreshClaim.is_on();
 
-    let read_policy = || inputs::reclaim_policy(cx, intent, is_quick);
     // Read ahead, so that no request comes between the read of the claim and the saving of its PV.
-    let policy = if cx.wanted_claim(uid).is_some() { Some(read_policy().await?) } else { None };
+    let is_claim_gone = cx.history.borrow().saw_claim_deleted(uid);
+    let policy = if is_claim_gone { None } else { Some(inputs::reclaim_policy(cx, intent, is_quick).await?) };
     let decision = returned::decide(cx, uid, returned, is_quick).await?;
     let (closing, end) = match decision {
         Decision::Save => {
-            let policy = match policy {
-                Some(policy) => policy,
-                None => read_policy().await?,
-            };
+            let policy = policy.ok_or(OVERTAKEN)?;
             // A finalizer that we could not take off would hold the PV for good.
             let pv = volume.ordinary_pv(&policy, cx.clients.permissions.holds("patch", Kind::Pv));
             returned.may_have_pv.set(true);
@@ -393,7 +390,7 @@ async fn finish(cx: &Context, uid: &Uid, returned: &Rc<Returned>, began: Instant
         }
         Decision::HasPv(pv) => (Closing::Final, report::has_pv(intent, volume, &pv)),
         Decision::DeleteRejected => {
-            returned::delete(cx, uid, returned, Grounds::Rejected(volume)).await?;
+            returned::delete_rejected(cx, uid, returned).await?;
             (Closing::Deleted, report::rejected(volume, "the volume has been deleted"))
         }
         Decision::Keep { name, lacking } => {
@@ -407,12 +404,10 @@ async fn finish(cx: &Context, uid: &Uid, returned: &Rc<Returned>, began: Instant
         }
         Decision::Promote(pv) => {
             returned.is_kept.set(true);
-            let policy = inputs::reclaim_policy(cx, intent, false).await?;
-            let closing = returned::promote(cx, uid, returned, &pv, &policy, may_patch).await?;
-            (closing, NOT_OURS)
+            (returned::promote(cx, uid, returned, &pv).await?, NOT_OURS)
         }
         Decision::StayKept(pv, lacking) => {
-            (Closing::Final, returned::stay_kept(cx, returned, &pv, &lacking, may_patch).await?)
+            (Closing::Final, returned::stay_kept(cx, returned, &pv, &lacking).await?)
         }
     };
     request.close(cx, closing);

@@ -12,7 +12,7 @@ use crate::controller::context::{Context, Trigger, Wait};
 use crate::model::config::NodeDeployment;
 use crate::model::{Claim, Class, CsiNode, Key, Kind, Node, Reason, csi, digest, names, quantity};
 use crate::plan::ownership::assigned_node;
-use crate::plan::source::{Content, Source};
+use crate::plan::source::{DataSource, Source};
 use crate::plan::topology;
 use crate::runtime::Requeue;
 
@@ -176,8 +176,11 @@ async fn check_node(
     if !cx.clients.driver.is_up() {
         return Some("its driver is unavailable".into());
     }
-    let content = source::content(cx, claim).await.ok().filter(|content| *content != Content::Populator)?;
-    if let Content::From(Source::Claim(key)) = &content {
+    let data_source = source::data_source(cx, claim)
+        .await
+        .ok()
+        .filter(|data_source| *data_source != DataSource::Populator)?;
+    if let DataSource::From(Source::Claim(key)) = &data_source {
         // Taking a clone whose source is yet to be placed would tie it to the wrong node.
         match source::read_original(cx, uid, claim, key).await {
             Ok((_, _, Some(pv))) if cx.clients.ownership.reaches(&pv) != Ok(false) => {}
@@ -187,7 +190,7 @@ async fn check_node(
     }
     let mut assigned = claim.clone();
     assigned.metadata.annotations.insert(names::SELECTED_NODE.into(), node.name.clone());
-    let prepared = inputs::prepare(cx, uid, &assigned, class, content, Purpose::DryRun).await.ok()?;
+    let prepared = inputs::prepare(cx, uid, &assigned, class, data_source, Purpose::DryRun).await.ok()?;
     let (request, bytes) = (prepared.intent.request(&prepared.parameters), prepared.intent.bytes);
     let question = csi::GetCapacityRequest {
         volume_capabilities: request.volume_capabilities,

@@ -12,7 +12,7 @@ use crate::cluster::ErrorKind;
 use crate::controller::context::delete::{self, Grounds, NotDeleted};
 use crate::controller::context::{Context, FoundPvs, Trigger, Wait, history};
 use crate::journal::Closing;
-use crate::model::{Pv, PvPatch, Reason, names};
+use crate::model::{Kind, Pv, PvPatch, Reason, names};
 use crate::plan::deletion;
 use crate::plan::proof::Lacking;
 use crate::plan::recovery::{self, Decision, Facts};
@@ -56,6 +56,7 @@ impl Returned {
 }
 
 /// Reads what the decision rests on. Waits while the only thing lacking is history that may yet arrive.
+/// Where it departs from `recovery::decide`, it is never towards a deletion.
 pub async fn decide(cx: &Context, uid: &Uid, returned: &Returned, is_quick: bool) -> Result<Decision, Wait> {
     let Returned { request, volume, .. } = returned;
     let intent = &*request.intent;
@@ -64,7 +65,7 @@ pub async fn decide(cx: &Context, uid: &Uid, returned: &Returned, is_quick: bool
         None => inputs::fresh_claim(cx, intent).await?.map(Rc::new),
     };
     let is_waiting = claim.as_deref().is_some_and(|claim| recovery::is_waiting(claim, intent));
-    // The first row needs no list, since the API server itself refuses a name that is taken.
+    // `Save` needs no list, since the API server itself refuses a name that is taken.
     let found = match is_waiting && volume.rejection.is_none() && !returned.is_name_taken.get() {
         true => FoundPvs::default(),
         false => {
@@ -125,22 +126,16 @@ pub async fn decide(cx: &Context, uid: &Uid, returned: &Returned, is_quick: bool
 }
 
 /// There is proof that the volume was never used, so its kept PV becomes an ordinary one, which `volume` reclaims.
-pub async fn promote(
-    cx: &Context,
-    uid: &Uid,
-    returned: &Returned,
-    pv: &Pv,
-    policy: &str,
-    may_patch: bool,
-) -> Result<Closing, Wait> {
+pub async fn promote(cx: &Context, uid: &Uid, returned: &Returned, pv: &Pv) -> Result<Closing, Wait> {
     let (intent, api) = (&returned.request.intent, &cx.clients.api);
-    let (outcome, closing) = match (may_patch, policy) {
+    let policy = &*inputs::reclaim_policy(cx, intent, false).await?;
+    let (outcome, closing) = match (may_patch(cx), policy) {
         (true, _) => {
             returned.may_have_pv.set(true);
             (api.patch_pv(&pv.metadata, &volume::promotion(intent, policy)).await, Closing::Final)
         }
         (false, "Delete") => {
-            delete(cx, uid, returned, Grounds::Proved { pv, volume: &returned.volume }).await?;
+            delete(cx, uid, returned, Grounds::Proved { pv, intent, volume: &returned.volume }).await?;
             (api.delete_pv(&pv.metadata).await, Closing::Deleted)
         }
         (false, _) => {
@@ -158,18 +153,16 @@ pub async fn promote(
     Ok(closing)
 }
 
-pub async fn stay_kept(
-    cx: &Context,
-    returned: &Returned,
-    pv: &Pv,
-    lacking: &Lacking,
-    may_patch: bool,
-) -> Result<Wait, Wait> {
+fn may_patch(cx: &Context) -> bool {
+    !cx.clients.permissions.lacks("patch", Kind::Pv)
+}
+
+pub async fn stay_kept(cx: &Context, returned: &Returned, pv: &Pv, lacking: &Lacking) -> Result<Wait, Wait> {
     let noted = pv.metadata.annotation(names::RETAINED_BECAUSE);
     // For a live claim the PV was saved with the whole reason. Otherwise the record was still incomplete then.
     let because =
         noted.filter(|_| *lacking == Lacking::ClaimExists).map_or_else(|| lacking.to_string(), str::to_owned);
-    if may_patch && noted != Some(&because) {
+    if may_patch(cx) && noted != Some(&because) {
         let annotations = vec![(names::RETAINED_BECAUSE, Some(because.clone()))];
         let outcome =
             cx.clients.api.patch_pv(&pv.metadata, &PvPatch { annotations, ..PvPatch::default() }).await;
@@ -187,12 +180,17 @@ pub async fn stay_kept(
     })
 }
 
-pub async fn delete(cx: &Context, uid: &Uid, returned: &Returned, grounds: Grounds<'_>) -> Result<(), Wait> {
+pub async fn delete_rejected(cx: &Context, uid: &Uid, returned: &Returned) -> Result<(), Wait> {
+    let grounds = Grounds::Rejected { intent: &returned.request.intent, volume: &returned.volume };
+    delete(cx, uid, returned, grounds).await
+}
+
+async fn delete(cx: &Context, uid: &Uid, returned: &Returned, grounds: Grounds<'_>) -> Result<(), Wait> {
     let Returned { request, volume, may_be_deleted, .. } = returned;
     let secret = request.secret.borrow().clone();
     let wait = match delete::delete_volume(cx, grounds, &secret, may_be_deleted).await {
         Ok(_) => return Ok(()),
-        Err(NotDeleted::Changed | NotDeleted::Shared(_)) => return Err(OVERTAKEN),
+        Err(NotDeleted::Changed | NotDeleted::Shared(_) | NotDeleted::Unproved(_)) => return Err(OVERTAKEN),
         Err(NotDeleted::DriverDown(cause)) => {
             cx.claims.wake_on(uid, Trigger::DriverConnected);
             Wait::for_driver(cause)

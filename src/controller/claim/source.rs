@@ -14,7 +14,7 @@ use crate::model::{
     Claim, Grant, Key, Kind, Meta, Pv, Reason, Record, Reference, Snapshot, SnapshotContent, digest, names,
 };
 use crate::plan::intent;
-use crate::plan::source::{self, Content, Source, may_outlast};
+use crate::plan::source::{self, DataSource, Source, may_outlast};
 use crate::runtime::Requeue;
 
 /// Restores that start together race to add one finalizer.
@@ -22,9 +22,9 @@ const TRIES_TO_PROTECT: usize = 3;
 /// For so long after its deletion, a source is kept for a request whose claim is gone.
 const LONGEST_PROTECTION: Duration = Duration::from_mins(5);
 
-pub(super) async fn content(cx: &Context, claim: &Claim) -> Result<Content, Wait> {
+pub(super) async fn data_source(cx: &Context, claim: &Claim) -> Result<DataSource, Wait> {
     let gate = cx.clients.config.gates.cross_namespace_sources;
-    let content = source::classify(claim, gate, &cx.clients.capabilities)?;
+    let data_source = source::classify(claim, gate, &cx.clients.capabilities)?;
     if let Some(namespace) = source::foreign_namespace(claim) {
         let (mut grants, scope) =
             (Vec::new(), Scope { namespace: Some(namespace.into()), ..Scope::default() });
@@ -34,7 +34,7 @@ pub(super) async fn content(cx: &Context, claim: &Claim) -> Result<Content, Wait
         })?;
         source::check_grants(claim, &grants)?;
     }
-    Ok(content)
+    Ok(data_source)
 }
 
 pub(super) async fn read(
@@ -42,7 +42,7 @@ pub(super) async fn read(
     uid: &Uid,
     claim: &Claim,
     source: Source,
-) -> Result<(intent::Content, Meta), Wait> {
+) -> Result<(intent::SourceHandle, Meta), Wait> {
     // A removal that began before this pass may yet take the finalizer off.
     cx.sources.until_not_running(&source).await;
     let read = match &source {
@@ -55,7 +55,7 @@ pub(super) async fn read(
     let (handle, meta) = read.map_err(|wait| {
         wait.prefixed(format_args!("error getting handle for DataSource Type {kind} by Name {name}"))
     })?;
-    Ok((intent::Content { source, handle }, meta))
+    Ok((intent::SourceHandle { source, handle }, meta))
 }
 
 async fn fetch<R: Record>(cx: &Context, key: &Key, doing: &str) -> Result<R, Wait> {

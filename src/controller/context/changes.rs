@@ -43,7 +43,7 @@ pub(super) fn apply_claim(cx: &Context, update: Update<Claim>) {
 
 fn set_claim(cx: &Context, uid: Rc<str>, claim: Option<Claim>) {
     let change = cx.cache.borrow_mut().claims.set(&uid, claim, &cx.clients.ownership, Instant::now());
-    if let Some((source, ours)) = change.released {
+    if let Some((source, ours)) = change.unused_source {
         cx.notify_source(source, ours);
     }
     if change.annotations_changed {
@@ -66,17 +66,18 @@ pub(super) fn apply_volume(cx: &Context, update: Update<Pv>) {
         Update::Deleted(volume) => remove_volume(cx, &volume),
         Update::ListEnds => {
             cx.cache.borrow_mut().volumes.end_list().into_iter().for_each(|name| cx.volumes.wake(name));
-            wake_claims_without_pv(cx);
+            // A PV that we saved during the list may have gone before it, and is then in the cache for all that.
+            wake_claims_awaiting_binding(cx, |_| true);
         }
         Update::Status => {}
     }
 }
 
-/// Those that were only waiting to be bound.
-fn wake_claims_without_pv(cx: &Context) {
+/// `is_chosen` gets the name of the claim's PV.
+fn wake_claims_awaiting_binding(cx: &Context, is_chosen: impl Fn(&str) -> bool) {
     let cache = cx.cache.borrow();
     for row in cache.claims.rows().filter(|row| row.waiting == Some(Reason::Binding)) {
-        if !cache.volumes.has_name(&cx.clients.config.naming.volume(&row.claim.metadata.uid)) {
+        if is_chosen(&cx.clients.config.naming.volume(&row.claim.metadata.uid)) {
             cx.claims.wake(row.claim.metadata.uid.as_str().into());
         }
     }
@@ -92,7 +93,7 @@ fn remove_volume(cx: &Context, volume: &Pv) {
     }
     // Its `claimRef` may have been edited before the claim that it was saved for was bound.
     if !proof::is_provisioned(volume) {
-        wake_claims_without_pv(cx);
+        wake_claims_awaiting_binding(cx, |name| !cx.cache.borrow().volumes.has_name(name));
     }
     cx.notify(Trigger::PvDeleted(digest(name)));
 }

@@ -1,4 +1,4 @@
-//! What outlives a spell of work: it lasts for as long as the driver's capabilities stay the same.
+//! What outlives a leader term: it lasts for as long as the driver's capabilities stay the same.
 
 use std::rc::Rc;
 

@@ -1,6 +1,7 @@
 //! The one place from which DeleteVolume is called.
 //!
 //! A caller must show one of the three `Grounds`. Whichever it is, `check` must pass too, right before the call.
+//! Callers add no condition of their own. They only wait: for the Secret, for a detachment, or out a backoff.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -12,8 +13,9 @@ use super::Context;
 use crate::cluster::{ApiError, ApiResult};
 use crate::driver::broke_under;
 use crate::model::{CallError, CannotProvision, Claim, Key, Kind, Pv, Secret, names};
-use crate::plan::deletion::{self, Action, NotReleased};
+use crate::plan::deletion::{self, NotReleased};
 use crate::plan::handle::VolumeHandle;
+use crate::plan::intent::Intent;
 use crate::plan::proof::Lacking;
 use crate::plan::safeguard::Safeguard;
 use crate::plan::volume::CreatedVolume;
@@ -25,12 +27,13 @@ const LONGEST_SILENCE: [Duration; 2] = [Duration::from_secs(75), Duration::from_
 
 #[derive(Clone, Copy)]
 pub enum Grounds<'a> {
-    /// The PV is Released under policy Delete. `is_fresh`: no request has been made since it was read.
+    /// `deletion::is_due` holds for the PV, which has this id. A promoted PV goes this way too.
+    /// `is_fresh`: no request has been made since it was read.
     Released { pv: &'a Pv, id: &'a str, is_fresh: bool, is_retry: bool },
-    /// `recovery::decide` said `Promote` for this kept PV, the class's policy is Delete, and we may not patch PVs.
-    Proved { pv: &'a Pv, volume: &'a CreatedVolume },
-    /// `recovery::decide` said `DeleteRejected`.
-    Rejected(&'a CreatedVolume),
+    /// `recovery::decide` said `Promote` for this kept PV, `recovery::reclaim_policy` is Delete, and we may not patch PVs.
+    Proved { pv: &'a Pv, intent: &'a Intent, volume: &'a CreatedVolume },
+    /// `recovery::decide` said `DeleteRejected`. As with the Go sidecar, the class's policy plays no part.
+    Rejected { intent: &'a Intent, volume: &'a CreatedVolume },
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -39,7 +42,7 @@ pub enum NotDeleted {
     Shared(Rc<Pv>),
     #[error(transparent)]
     NotReleased(#[from] NotReleased),
-    #[error("the PV's claim was never bound, and {0}")]
+    #[error("its claim was never bound, and {0}")]
     Unproved(#[from] Lacking),
     #[error("the PV has changed since it was read")]
     Changed,
@@ -75,7 +78,7 @@ pub async fn delete_volume(
     check(cx, grounds).await?;
     let (id, is_in_tree) = match grounds {
         Grounds::Released { pv, id, .. } => (id, pv.spec.source.csi.is_none()),
-        Grounds::Proved { volume, .. } | Grounds::Rejected(volume) => (volume.id.as_str(), false),
+        Grounds::Proved { volume, .. } | Grounds::Rejected { volume, .. } => (volume.id.as_str(), false),
     };
     let outcome = connection.delete_volume(id, secret, is_in_tree).await;
     let was_sent_before = may_be_deleted.get();
@@ -93,18 +96,19 @@ pub async fn delete_volume(
 /// Reads, and never writes.
 pub async fn check(cx: &Context, grounds: Grounds<'_>) -> Result<(), NotDeleted> {
     let ownership = &cx.clients.ownership;
+    // The driver has a controller service that creates and deletes volumes.
     cx.clients.capabilities.check_provisions()?;
     let (pv, handles, mut is_fresh) = match grounds {
         Grounds::Released { pv, is_fresh, .. } => {
             (Some(pv), Vec::from_iter(VolumeHandle::of_volume(&ownership.driver, pv)), is_fresh)
         }
-        Grounds::Proved { pv, volume } => (Some(pv), volume.handles.clone(), false),
-        Grounds::Rejected(volume) => (None, volume.handles.clone(), false),
+        Grounds::Proved { pv, volume, .. } => (Some(pv), volume.handles.clone(), false),
+        Grounds::Rejected { volume, .. } => (None, volume.handles.clone(), false),
     };
 
-    // 1. The phase Released is not out of date.
+    // 1. The PV is due, and its phase Released is not out of date.
     if let Grounds::Released { pv, .. } = grounds {
-        if deletion::action(ownership, pv) != Some(Action::Delete) && Safeguard::FreshRead.is_on() {
+        if !deletion::is_due(ownership, pv) && Safeguard::FreshRead.is_on() {
             return Err(NotDeleted::Changed);
         }
         is_fresh &= is_claim_known_gone(cx, pv);
@@ -138,7 +142,7 @@ pub async fn check(cx: &Context, grounds: Grounds<'_>) -> Result<(), NotDeleted>
         }
     }
 
-    // 3. Those reads took time, in which nobody has changed the PV, written or changed another, or attached it.
+    // 3. Those reads took time, in which nobody has changed the PV, or written or changed another with its disk.
     if let Some(pv) = pv.filter(|_| !is_fresh && Safeguard::FreshRead.is_on()) {
         let fresh = cx.clients.api.get::<Pv>(&pv.metadata.key()).await?;
         if fresh.is_none_or(|fresh| fresh.metadata.resource_version != pv.metadata.resource_version) {
@@ -148,8 +152,17 @@ pub async fn check(cx: &Context, grounds: Grounds<'_>) -> Result<(), NotDeleted>
     if known_pvs() != known_before {
         return Err(NotDeleted::Changed);
     }
+
+    // 4. Nothing that the watches have shown since spoils the proof, where the deletion rests on one.
+    match grounds {
+        Grounds::Released { pv, .. } => cx.history.borrow().check_still_unused(pv)?,
+        Grounds::Proved { intent, .. } | Grounds::Rejected { intent, .. } => {
+            cx.history.borrow().check_unused(intent, &handles)?
+        }
+    }
+
+    // 5. No VolumeAttachment names the PV, by a watch that is current.
     let Some(pv) = pv else { return Ok(()) };
-    cx.history.borrow().check_still_unused(pv)?;
     let is_attached = cx.cache.borrow().attachments.node_of(&pv.metadata.name).is_some();
     let may_be_attached =
         is_attached || cx.clients.capabilities.attaches && !cx.watchers.attachments.is_current();

@@ -1,7 +1,6 @@
 //! A PV's life: it gets the finalizer that fits its policy, is released, is detached, loses its volume, and goes.
 //!
-//! The cache only says which PV to look at. Every decision rests on a fresh read, and `context::delete` has the last
-//! word on the volume.
+//! The cache says which PV to look at, which is then read afresh. `context::delete` has the last word on the volume.
 
 mod inputs;
 mod report;

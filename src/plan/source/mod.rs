@@ -20,7 +20,7 @@ pub enum Source {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Content {
+pub enum DataSource {
     Empty,
     From(Source),
     /// Another controller provisions this claim.
@@ -100,8 +100,8 @@ pub fn classify(
     claim: &Claim,
     cross_namespace_gate: bool,
     driver: &Capabilities,
-) -> Result<Content, SourceError> {
-    let Some(named) = reference::all(claim).next() else { return Ok(Content::Empty) };
+) -> Result<DataSource, SourceError> {
+    let Some(named) = reference::all(claim).next() else { return Ok(DataSource::Empty) };
     if named.has_namespace && !cross_namespace_gate {
         return Err(SourceError::GateOff);
     }
@@ -109,10 +109,10 @@ pub fn classify(
         return Err(SourceError::Unnamed { claim: claim.metadata.name.clone() });
     }
     match Source::of(&named) {
-        None => Ok(Content::Populator),
+        None => Ok(DataSource::Populator),
         Some(Source::Snapshot(_)) if named.group.is_empty() => Err(SourceError::WrongGroup),
         Some(Source::Snapshot(_)) if !driver.snapshots => Err(SourceError::CannotRestore),
         Some(Source::Claim(_)) if !driver.clones => Err(SourceError::CannotClone),
-        Some(source) => Ok(Content::From(source)),
+        Some(source) => Ok(DataSource::From(source)),
     }
 }

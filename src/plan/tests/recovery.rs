@@ -8,7 +8,7 @@ use serde_json::json;
 use super::{map, record, seeded};
 use crate::model::config::{Config, RecoveredVolumes};
 use crate::model::{Claim, Class, Key, Kind, Pv, SecretReference, csi, names};
-use crate::plan::intent::{Content, Intent};
+use crate::plan::intent::{Intent, SourceHandle};
 use crate::plan::ownership::Ownership;
 use crate::plan::proof::{History, Lacking, Version, Watch};
 use crate::plan::recovery::{
@@ -174,6 +174,9 @@ fn only_pvs_that_can_stand_for_the_disk_count_against_it() {
     assert_eq!(added(other_pv("import", "images/disk-1", "a"), 150), Some(Lacking::PvByHand));
     assert_eq!(added(other_pv("copy-7", "images/disk-1", "a"), KEPT + 1), Some(Lacking::PvByHand));
     assert_eq!(added(provisioned("disk-1", "a"), 150), Some(Lacking::OtherPv));
+    let changed = |pv: Pv| lacking(|case| case.history.pv_modified(DRIVER, &pv, 150));
+    assert_eq!(changed(provisioned("disk-2", "a")), None);
+    assert_eq!(changed(other_pv("once-kept", "images/disk-1", "a")), Some(Lacking::PvByHand));
     assert_eq!(
         lacking(|case| case.history.pv_deleted(DRIVER, &other_pv(&case.intent.volume, "x", "a"), 150)),
         Some(Lacking::OtherPv)
@@ -234,7 +237,7 @@ fn a_forged_intent_cannot_give_a_waiting_claim_another_class_size_or_source() {
     assert_eq!(differs(|intent| intent.class = "deleting".into()), Some(Difference::Claim));
     assert_eq!(differs(|intent| intent.bytes += 1), Some(Difference::Claim));
     let copy = |intent: &mut Intent| {
-        intent.content = Some(Content { source: Source::Claim(Key::default()), handle: "x".into() })
+        intent.data_source = Some(SourceHandle { source: Source::Claim(Key::default()), handle: "x".into() })
     };
     assert_eq!(differs(copy), Some(Difference::Claim));
 }
@@ -286,6 +289,16 @@ fn a_node_knows_its_own_kept_pv_even_if_the_driver_placed_it_elsewhere() {
     case.ownership = Ownership::new(DRIVER, Some("a"), Some(&map("node=a")));
     case.pvs = vec![Rc::new(case.volume().kept_pv(&case.intent.volume, &Lacking::Gap))];
     assert!(matches!(case.decide(), Decision::StayKept(..)));
+}
+
+#[test]
+fn a_claim_that_cannot_be_decoded_is_not_thereby_gone() {
+    let mut history = History::default();
+    history.undecodable(150);
+    history.claim_deleted(&claim(UID, ""), 150);
+    assert!(!history.saw_claim_deleted(UID));
+    history.claim_deleted(&claim(UID, ""), 160);
+    assert!(history.saw_claim_deleted(UID));
 }
 
 #[test]

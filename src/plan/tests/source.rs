@@ -65,7 +65,7 @@ fn clone(edits: Value) -> Result<String, impl HasReason + PartialEq> {
 fn group_and_kind_classify_together() {
     let (snapshot, source) =
         (Source::Snapshot(Key::new("team", "old")), Source::Claim(Key::new("team", "old")));
-    assert_eq!(classify(&Claim::default(), false, &able()), Ok(Content::Empty));
+    assert_eq!(classify(&Claim::default(), false, &able()), Ok(DataSource::Empty));
     for field in ["dataSource", "dataSourceRef"] {
         for (group, kind, expected) in [
             (SNAPSHOT_GROUP, SNAPSHOT, Some(&snapshot)),
@@ -77,7 +77,7 @@ fn group_and_kind_classify_together() {
             let claim = claim_with(field, group, kind, "");
             assert_eq!(
                 classify(&claim, false, &able()),
-                Ok(expected.cloned().map_or(Content::Populator, Content::From))
+                Ok(expected.cloned().map_or(DataSource::Populator, DataSource::From))
             );
             assert_eq!(used_by(&claim).as_ref(), expected);
             assert_eq!(foreign_namespace(&claim), None);
@@ -102,12 +102,12 @@ fn a_source_needs_a_name_a_capability_and_perhaps_the_gate() {
         fails(classify(&claim, false, &able()), &["CrossNamespaceVolumeDataSource feature is disabled"]);
         assert_eq!(
             classify(&claim, true, &able()),
-            Ok(Content::From(Source::Claim(Key::new(namespace, "old"))))
+            Ok(DataSource::From(Source::Claim(Key::new(namespace, "old"))))
         );
         assert_eq!(foreign_namespace(&claim), foreign);
 
         claim.spec.data_source = claim_with("dataSource", "example.com", "Other", "").spec.data_source;
-        assert_eq!(classify(&claim, false, &able()), Ok(Content::Populator));
+        assert_eq!(classify(&claim, false, &able()), Ok(DataSource::Populator));
         assert_eq!(used_by(&claim), Some(Source::Claim(Key::new(namespace, "old"))));
     }
 }

@@ -117,14 +117,14 @@ fn without_a_node_the_name_decides() {
         ("a-4294967296", [1, 1]),
     ] {
         let first = |term| {
-            let wish = TopologyInputs {
+            let inputs = TopologyInputs {
                 claim_name,
                 allowed: &allowed(&[term]),
                 immediate: false,
                 strict: true,
                 ..ANY
             };
-            place(&wish, &nodes).unwrap().unwrap().first
+            place(&inputs, &nodes).unwrap().unwrap().first
         };
         assert_eq!(["any=a,b,c,c", "any=a,b,c,d"].map(first), firsts, "{claim_name}");
     }

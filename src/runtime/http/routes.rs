@@ -89,12 +89,13 @@ impl Routes {
 }
 
 fn readiness(health: &Health) -> Reply {
-    let (faults, notes) = (health.faults(), health.notes());
-    let (status, verdict) = match faults.is_empty() {
+    let (not_ready, degraded) = (health.not_ready(), health.degraded());
+    let (status, verdict) = match not_ready.is_empty() {
         true => (StatusCode::OK, "ok"),
         false => (StatusCode::SERVICE_UNAVAILABLE, "not ready"),
     };
-    let lines: String = faults.iter().chain(&notes).map(|line| format!("\n{}", one_line(line))).collect();
+    let lines: String =
+        not_ready.iter().chain(&degraded).map(|line| format!("\n{}", one_line(line))).collect();
     text(status, format!("{verdict}{lines}"))
 }
 

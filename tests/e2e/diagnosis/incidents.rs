@@ -1,4 +1,4 @@
-//! Faults of the sidecar, its rights or its driver.
+//! Faults of the sidecar, its permissions or its driver.
 
 use std::os::unix::net::UnixListener;
 
@@ -19,7 +19,7 @@ fn an_overwritten_binding_is_named_and_the_printed_manifest_mends_it() {
     wait("the status", || world.list(LEASE).iter().any(|lease| lease.name().ends_with("-status")));
     let usurper = json!([{"kind": "ServiceAccount", "namespace": "second-install", "name": "provisioner"}]);
     world.patch(CLUSTER_ROLE_BINDING, &world.name, json!({"subjects": usurper}));
-    wait("the rights to go", || !world.may("create", PV));
+    wait("the permissions to go", || !world.may("create", PV));
 
     assert!(sidecar.answers("/readyz", 503).contains("create persistentvolumes"));
     world.claim("data").create();

@@ -33,7 +33,7 @@ fn verdict(reason: &str, run: impl Fn(&[&str]) -> Output, args: &[&str]) -> Valu
     report
 }
 
-/// `explain`, with an administrator's rights.
+/// `explain`, with an administrator's permissions.
 #[track_caller]
 fn explained(world: &World, claim: &str, reason: &str) -> Value {
     verdict(reason, |args| world.run_as_admin(args), &["explain", &format!("{}/{claim}", world.name)])

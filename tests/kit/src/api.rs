@@ -1,4 +1,4 @@
-//! A small JSON client for the API server, with an administrator's rights.
+//! A small JSON client for the API server, with an administrator's permissions.
 
 use std::fmt;
 use std::path::Path;

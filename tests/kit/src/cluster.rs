@@ -208,7 +208,7 @@ impl Cluster {
         reply["status"]["token"].text().to_owned()
     }
 
-    /// A kubectl command with an administrator's rights.
+    /// A kubectl command with an administrator's permissions.
     pub fn kubectl(&self) -> Command {
         let mut command = Command::new(asset("kubectl"));
         command.env("KUBECONFIG", self.admin_kubeconfig()).env("KUBECACHEDIR", self.folder.join("kubectl"));

@@ -1,4 +1,4 @@
-//! A soak: claims come and go while sidecars are killed and their driver, network and rights fail at random.
+//! A soak: claims come and go while sidecars are killed and their driver, network and permissions fail at random.
 //!
 //! Two drivers run side by side. One has two replicas that are killed again and again. The other has one sidecar
 //! that meets the same other faults but is never killed, so that its memory can be followed.

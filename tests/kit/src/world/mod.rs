@@ -1,8 +1,8 @@
-//! One test's share of a cluster: a namespace, a driver, an account with stock rights, and its sidecars.
+//! One test's share of a cluster: a namespace, a driver, an account with stock permissions, and its sidecars.
 
 mod objects;
 mod outcomes;
-mod rights;
+mod permissions;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -36,7 +36,7 @@ pub struct World {
     reserved_driver_name: String,
     fleet: Fleet,
     relay: OnceLock<Relay>,
-    rights: Mutex<rights::Rights>,
+    permissions: Mutex<permissions::Permissions>,
     /// The cluster-scoped objects that were made through this world.
     global_objects: Mutex<BTreeSet<(Kind, String)>>,
 }
@@ -75,7 +75,7 @@ impl World {
             reserved_driver_name: driver_name,
             fleet: Fleet::default(),
             relay: OnceLock::new(),
-            rights: Mutex::default(),
+            permissions: Mutex::default(),
             global_objects: Mutex::default(),
             name,
             cluster,

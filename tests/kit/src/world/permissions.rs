@@ -9,7 +9,7 @@ use crate::kind::*;
 use crate::{lock, wait};
 
 /// Verbs by kind.
-pub(super) type Rights = BTreeMap<Kind, BTreeSet<String>>;
+pub(super) type Permissions = BTreeMap<Kind, BTreeSet<String>>;
 
 /// What the Go sidecar's example manifest grants, optional rules included.
 const STOCK: &[(Kind, &str)] = &[
@@ -42,16 +42,19 @@ fn role_for(kind: Kind) -> Kind {
     if LOCAL.contains(&kind) { ROLE } else { CLUSTER_ROLE }
 }
 
-fn rules(rights: &Rights, role: Kind) -> Vec<Value> {
-    let granted = rights.iter().filter(|(kind, verbs)| role_for(**kind) == role && !verbs.is_empty());
+fn rules(permissions: &Permissions, role: Kind) -> Vec<Value> {
+    let granted = permissions.iter().filter(|(kind, verbs)| role_for(**kind) == role && !verbs.is_empty());
     granted
         .map(|(kind, verbs)| json!({"apiGroups": [kind.group_version().0], "resources": [kind.plural], "verbs": verbs}))
         .collect()
 }
 
-/// Each kind and verb that `rights` has and `other` lacks.
-fn beyond<'a>(rights: &'a Rights, other: &'a Rights) -> impl Iterator<Item = (Kind, &'a String)> {
-    let all = rights.iter().flat_map(|(&kind, verbs)| verbs.iter().map(move |verb| (kind, verb)));
+/// Each kind and verb that `permissions` has and `other` lacks.
+fn beyond<'a>(
+    permissions: &'a Permissions,
+    other: &'a Permissions,
+) -> impl Iterator<Item = (Kind, &'a String)> {
+    let all = permissions.iter().flat_map(|(&kind, verbs)| verbs.iter().map(move |verb| (kind, verb)));
     all.filter(|(kind, verb)| !other.get(kind).is_some_and(|verbs| verbs.contains(*verb)))
 }
 
@@ -68,33 +71,35 @@ impl World {
 
     /// Adds verbs, given as in `"get list"`.
     pub fn grant(&self, kind: Kind, verbs: &str) {
-        self.change_rights(|rights| rights.entry(kind).or_default().extend(words(verbs)));
+        self.change_permissions(|permissions| permissions.entry(kind).or_default().extend(words(verbs)));
     }
 
     /// Takes verbs away, given as in `"get list"`. Watches that are open live on, as in any cluster.
     pub fn revoke(&self, kind: Kind, verbs: &str) {
         let lost = words(verbs);
-        self.change_rights(|rights| rights.entry(kind).or_default().retain(|verb| !lost.contains(verb)));
+        self.change_permissions(|permissions| {
+            permissions.entry(kind).or_default().retain(|verb| !lost.contains(verb))
+        });
     }
 
     pub fn revoke_all(&self, kind: Kind) {
-        self.change_rights(|rights| drop(rights.remove(&kind)));
+        self.change_permissions(|permissions| drop(permissions.remove(&kind)));
     }
 
-    /// Takes all cluster-wide rights away, as when another install overwrites the ClusterRoleBinding.
+    /// Takes all cluster-wide permissions away, as when another install overwrites the ClusterRoleBinding.
     pub fn revoke_cluster_role(&self) {
-        self.change_rights(|rights| rights.retain(|&kind, _| role_for(kind) == ROLE));
+        self.change_permissions(|permissions| permissions.retain(|&kind, _| role_for(kind) == ROLE));
     }
 
-    /// Goes back to the stock rights.
+    /// Goes back to the stock permissions.
     pub fn restore_rights(&self) {
-        self.change_rights(|rights| {
-            *rights = STOCK.iter().map(|&(kind, verbs)| (kind, words(verbs))).collect()
+        self.change_permissions(|permissions| {
+            *permissions = STOCK.iter().map(|&(kind, verbs)| (kind, words(verbs))).collect()
         });
     }
 
     /// Has an admission policy refuse the sidecar's updates and patches of the objects for which the CEL
-    /// `condition` holds. Unlike a lost right, that gives it no reason to do without them.
+    /// `condition` holds. Unlike a lost permission, that gives it no reason to do without them.
     pub fn refuse_updates(&self, condition: &str) {
         let user = self.user();
         let refused = format!(
@@ -140,18 +145,18 @@ impl World {
         self.api().must("POST", path, Some(&review))["status"]["allowed"] == true
     }
 
-    fn change_rights(&self, change: impl FnOnce(&mut Rights)) {
-        let mut rights = lock(&self.rights);
-        let before = rights.clone();
-        change(&mut rights);
+    fn change_permissions(&self, change: impl FnOnce(&mut Permissions)) {
+        let mut permissions = lock(&self.permissions);
+        let before = permissions.clone();
+        change(&mut permissions);
         for role in [CLUSTER_ROLE, ROLE] {
-            let gained = beyond(&rights, &before).map(|right| (right, true));
-            let lost = beyond(&before, &rights).map(|right| (right, false));
+            let gained = beyond(&permissions, &before).map(|permission| (permission, true));
+            let lost = beyond(&before, &permissions).map(|permission| (permission, false));
             // A role changes as a whole, so one of its changes tells of all.
             if let Some(((kind, verb), allowed)) =
                 gained.chain(lost).find(|((kind, _), _)| role_for(*kind) == role)
             {
-                self.patch(role, &self.name, json!({"rules": rules(&rights, role)}));
+                self.patch(role, &self.name, json!({"rules": rules(&permissions, role)}));
                 wait(&format!("the right to {verb} {} to change", kind.plural), || {
                     self.may(verb, kind) == allowed
                 });
