@@ -117,7 +117,7 @@ pub struct Invariants {
 pub struct Call<'a> {
     link: &'a Link,
     pub sent: Instant,
-    /// An earlier call for the volume had no final answer.
+    /// An earlier call with this request had no final answer.
     was_open: bool,
     /// The process has no means to know of such a call.
     pub is_first: bool,
@@ -192,8 +192,8 @@ impl Invariants {
         if is_one_request && earlier.as_ref().is_some_and(is_changed) && !world.data.has_had_pv(name) {
             self.fail(Invariant::RequestsStayFixed, name.clone());
         }
-        let was_open = earlier.is_some();
-        let is_first = !link.seen.note_request(name) && !(was_open && is_one_request);
+        let is_first = !link.seen.note_request(name) && !(earlier.is_some() && is_one_request);
+        let was_open = earlier.is_some_and(|(earlier, _)| earlier == *request);
         Call { link, sent, was_open, is_first }
     }
 

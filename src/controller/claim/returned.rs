@@ -12,7 +12,7 @@ use crate::cluster::ErrorKind;
 use crate::controller::context::delete::{self, Grounds, NotDeleted};
 use crate::controller::context::{Context, FoundPvs, Trigger, Wait, history};
 use crate::journal::Closing;
-use crate::model::{Kind, Pv, PvPatch, Reason, names};
+use crate::model::{Claim, Kind, Pv, PvPatch, Reason, names};
 use crate::plan::deletion;
 use crate::plan::proof::Lacking;
 use crate::plan::recovery::{self, Decision, Facts};
@@ -60,21 +60,27 @@ impl Returned {
 pub async fn decide(cx: &Context, uid: &Uid, returned: &Returned, is_quick: bool) -> Result<Decision, Wait> {
     let Returned { request, volume, .. } = returned;
     let intent = &*request.intent;
-    let claim = match cx.wanted_claim(uid).filter(|_| is_quick) {
+    let mut claim = match cx.wanted_claim(uid).filter(|_| is_quick) {
         Some(cached) => Some(cached),
         None => inputs::fresh_claim(cx, intent).await?.map(Rc::new),
     };
-    let is_waiting = claim.as_deref().is_some_and(|claim| recovery::is_waiting(claim, intent));
+    let waits =
+        |claim: &Option<Rc<Claim>>| claim.as_deref().is_some_and(|it| recovery::is_waiting(it, intent));
     // `Save` needs no list, since the API server itself refuses a name that is taken.
-    let found = match is_waiting && volume.rejection.is_none() && !returned.is_name_taken.get() {
+    let found = match waits(&claim) && volume.rejection.is_none() && !returned.is_name_taken.get() {
         true => FoundPvs::default(),
         false => {
             cx.replays.ask();
             let found = inputs::related_pvs(cx, intent, &volume.handles).await?;
             history::await_pv_version(cx, found.newest).await;
+            // The list took time. A claim that has stopped waiting does not start again.
+            if waits(&claim) {
+                claim = inputs::fresh_claim(cx, intent).await?.map(Rc::new);
+            }
             found
         }
     };
+    let is_waiting = waits(&claim);
     let decision = recovery::decide(&Facts {
         config: &cx.clients.config,
         ownership: &cx.clients.ownership,
@@ -129,6 +135,8 @@ pub async fn decide(cx: &Context, uid: &Uid, returned: &Returned, is_quick: bool
 pub async fn promote(cx: &Context, uid: &Uid, returned: &Returned, pv: &Pv) -> Result<Closing, Wait> {
     let (intent, api) = (&returned.request.intent, &cx.clients.api);
     let policy = &*inputs::reclaim_policy(cx, intent, false).await?;
+    // That read took time.
+    cx.history.borrow().check_unused(intent, &returned.volume.handles).map_err(|_| OVERTAKEN)?;
     let (outcome, closing) = match (may_patch(cx), policy) {
         (true, _) => {
             returned.may_have_pv.set(true);
