@@ -195,7 +195,7 @@ impl Entries {
         if entry.stored.as_ref().is_some_and(|before| {
             IntentStatus { sent_by_other: status.sent_by_other, ..before.clone() } == *status
         }) {
-            if status.state() != stored.state() {
+            if (status.state(), status.may_crash_driver()) != (stored.state(), stored.may_crash_driver()) {
                 self.notices.push(Notice::Adopted(entry.record.intent.clone()));
             }
             status.clone_from(&stored);

@@ -75,9 +75,7 @@ pub fn check_released(pv: &Pv, claim: Option<&Claim>) -> Result<(), NotReleased>
 
 /// The PV's volume may just have been deleted, so it does not account for one that the driver has returned since.
 pub fn may_have_lost_volume(pv: &Pv) -> bool {
-    // Without the permission to patch, a kept PV is reclaimed as it is.
-    let is_reclaimed = pv.metadata.is_deleting() && pv.metadata.labels.contains_key(names::KEPT);
-    is_reclaimed || pv.is_released() && pv.has_delete_policy()
+    pv.metadata.is_deleting() || pv.is_released() && pv.has_delete_policy()
 }
 
 /// In its CSI form or its in-tree one.

@@ -63,11 +63,21 @@ pub enum Lacking {
 }
 
 /// Where the record ends.
+#[derive(Clone, Copy)]
 pub enum Until<'a> {
     /// The claim is gone, and this kept PV was saved afterwards.
     Kept(&'a Pv),
-    /// The claim is live and unbound, as just read.
-    Claim(&'a Claim),
+    /// The claim is live and unbound, as just read. With the volume's kept PV, if it has one.
+    Claim(&'a Claim, Option<&'a Pv>),
+}
+
+impl<'a> Until<'a> {
+    pub fn kept(self) -> Option<&'a Pv> {
+        match self {
+            Self::Kept(pv) => Some(pv),
+            Self::Claim(_, pv) => pv,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -276,7 +286,7 @@ impl History {
         self.saw_pv(volume) || self.seen(Fact::PvByHand) > self.since(uid, claim)
     }
 
-    /// Proof can lapse while a promoted PV waits for its DeleteVolume, as far as this process has seen.
+    /// Proof can lapse while a promoted PV waits for its DeleteVolume, as far as unbroken watches have shown.
     pub fn check_still_unused(&self, pv: &Pv) -> Result<(), Lacking> {
         let Some(claim) = pv.spec.claim_ref.as_ref().filter(|_| is_provisioned(pv)) else { return Ok(()) };
         let created = self.seen(Fact::ClaimAdded(&claim.uid, &Key::new(&claim.namespace, &claim.name)));
@@ -339,14 +349,20 @@ impl History {
                 // The kept PV came after the claim's end, so with one counter it has the greater version.
                 (deleted, version(&pv.metadata.resource_version).filter(|kept| Some(*kept) > deleted))
             }
-            Until::Claim(claim) => (version(&claim.metadata.resource_version), Some(newest_pv)),
+            Until::Claim(claim, kept) => {
+                // A replay's silence proves nothing, so without a kept PV it must have reached the running watch.
+                let has_joined = self.starts_after(Kind::Pv).is_some_and(|from| Some(from) <= created);
+                let pv_end =
+                    kept.map_or(has_joined.then_some(newest_pv), |pv| version(&pv.metadata.resource_version));
+                (version(&claim.metadata.resource_version), pv_end)
+            }
         };
         let is_whole = created.zip(claim_end).zip(pv_end).is_some_and(|((created, claim_end), pv_end)| {
             self.claims.covers(created, claim_end) && self.pvs.covers(created, pv_end.max(newest_pv))
         });
         require(is_whole, Safeguard::WholeRecord, Lacking::Gap)?;
         let is_edited =
-            matches!(until, Until::Kept(pv) if is_whole && self.seen(Fact::Kept(contents(pv))).is_none());
+            until.kept().is_some_and(|pv| is_whole && self.seen(Fact::Kept(contents(pv))).is_none());
         require(!is_edited, Safeguard::OtherPvs, Lacking::PvEdited)
     }
 }

@@ -36,8 +36,8 @@ pub enum Decision {
     /// This PV has the disk, so nothing is left to do.
     HasPv(Rc<Pv>),
     /// The volume is too small, lacks its data source or has no in-tree form, and nothing can have used it: delete it,
-    /// so that the claim can try again.
-    DeleteRejected,
+    /// and its kept PV if it has one, so that the claim can try again.
+    DeleteRejected(Option<Rc<Pv>>),
     /// Save a kept PV of this name, and decide again.
     Keep { name: String, lacking: Lacking },
     /// There is proof: make the kept PV an ordinary one.
@@ -72,16 +72,16 @@ pub fn decide(facts: &Facts) -> Decision {
     }
     // A live claim still needs its PV's name.
     let name = if is_name_taken || waiting.is_some() { spare_name } else { intent.volume.clone() };
-    match (kept.first(), waiting) {
-        (Some(kept), _) => match prove(facts, Some(Until::Kept(kept))) {
-            Ok(()) => Decision::Promote(Rc::clone(kept)),
-            Err(lacking) => Decision::StayKept(Rc::clone(kept), lacking),
-        },
-        (None, Some(claim)) if volume.rejection.is_some() => match prove(facts, Some(Until::Claim(claim))) {
-            Ok(()) => Decision::DeleteRejected,
-            Err(lacking) => Decision::Keep { name, lacking },
-        },
-        (None, _) => Decision::Keep { name, lacking: prove(facts, None).err().unwrap_or(Lacking::Gap) },
+    let kept = kept.first().copied();
+    let until = match waiting.filter(|_| volume.rejection.is_some()) {
+        Some(claim) => Some(Until::Claim(claim, kept.map(Rc::as_ref))),
+        None => kept.map(|kept| Until::Kept(kept)),
+    };
+    match (prove(facts, until), until, kept.cloned()) {
+        (Ok(()), Some(Until::Claim(..)), kept) => Decision::DeleteRejected(kept),
+        (Ok(()), _, Some(kept)) => Decision::Promote(kept),
+        (Err(lacking), _, Some(kept)) => Decision::StayKept(kept, lacking),
+        (proof, _, None) => Decision::Keep { name, lacking: proof.err().unwrap_or(Lacking::Gap) },
     }
 }
 
@@ -92,7 +92,7 @@ pub fn is_waiting(claim: &Claim, intent: &Intent) -> bool {
 /// Without an end to the record there is no proof, but some of what is lacking can already be told.
 fn prove(facts: &Facts, until: Option<Until>) -> Result<(), Lacking> {
     let Facts { config, intent, volume, .. } = facts;
-    let is_rejected = matches!(until, Some(Until::Claim(_)));
+    let is_rejected = matches!(until, Some(Until::Claim(..)));
     if facts.is_recovered && config.recovered_volumes == RecoveredVolumes::Retain {
         return Err(Lacking::RetainFlag);
     }
@@ -104,7 +104,8 @@ fn prove(facts: &Facts, until: Option<Until>) -> Result<(), Lacking> {
     }
     intent.since.ok_or(Lacking::NoVersion)?;
     proof::check_name(intent, volume, &config.naming)?;
-    let is_own = |pv: &Pv| matches!(until, Some(Until::Kept(kept)) if kept.metadata.name == pv.metadata.name);
+    let is_own =
+        |pv: &Pv| until.and_then(Until::kept).is_some_and(|kept| kept.metadata.name == pv.metadata.name);
     check_name_not_reused(intent, facts.claim, facts.pvs.iter().filter(|pv| !is_own(pv)))?;
     facts.history.prove(intent, volume, until.ok_or(Lacking::Gap)?, facts.newest_pv)
 }

@@ -34,6 +34,8 @@ struct PvFacts {
     /// Our sidecar has promoted it or deleted it.
     is_reclaimed: bool,
     is_removed_by_hand: bool,
+    /// A restore has taken a mandate back.
+    was_set_back: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -84,6 +86,7 @@ impl Data {
             author,
             is_reclaimed: false,
             is_removed_by_hand: false,
+            was_set_back: false,
         };
         self.pvs.borrow_mut().insert(pv.metadata.uid.clone(), facts);
     }
@@ -119,7 +122,8 @@ impl Data {
 
     pub fn note_restore(&self, world: &World) {
         for facts in self.pvs.borrow_mut().values_mut() {
-            facts.mandates.retain(|(version, _)| *version <= world.store.version());
+            let erased = facts.mandates.extract_if(.., |(version, _)| *version > world.store.version());
+            facts.was_set_back |= erased.count() > 0;
         }
         self.let_pods_write(world);
     }
@@ -215,7 +219,9 @@ impl Data {
                 Mandate::SavedLate { tick: from, .. } => tick > from,
             };
             if !mandates.iter().any(covers) {
+                let is_erased = released.contains(uid) && self.facts(uid).was_set_back;
                 let limit = self.limit_for(world, target, &self.facts(uid), mandates.last(), seen);
+                let limit = limit.or(is_erased.then_some(Limit::BindingErased));
                 objections.push(
                     limit.ok_or_else(|| {
                         format!("data of the PV {}, under {mandates:?}", self.facts(uid).name)

@@ -49,6 +49,8 @@ pub enum Limit {
     ClaimGoneAfterLastRead,
     /// The same on a first, quick attempt, which trusts the watch as the Go sidecar does.
     ClaimGoneOnFirstAttempt,
+    /// A restore of etcd erased a binding, and left a PV released under Delete.
+    BindingErased,
     /// A PV took up the disk after the proof was complete.
     DiskAdoptedAfterProof,
     /// A PV by hand had an unknown spelling, and a provisioner's name and annotation.
@@ -77,6 +79,7 @@ impl Limit {
             | DiskAdoptedUnseen
             | ClaimGoneAfterLastRead
             | ClaimGoneOnFirstAttempt
+            | BindingErased
             | DiskAdoptedAfterProof
             | PvImitatesProvisioner
             | FolderHidden => Invariant::NoDataDestroyed,
@@ -264,8 +267,7 @@ impl Invariants {
             let could_see = release.has_journal
                 && disk.made.0 < release.sent
                 && release.node.is_none_or(|node| node == disk.zone)
-                && !self.had_two_writers.get()
-                && !self.unrecorded.borrow().contains_key(&disk.name);
+                && !self.had_other_requests(&disk.name);
             if could_see {
                 self.fail(Invariant::SourcesStayProtected, format!("{key}, for {}", disk.name));
             } else {

@@ -54,8 +54,10 @@ pub struct Requests {
     known: Vec<Rc<Request>>,
     /// Since when an intent from another process has waited for the replay.
     adopted: Option<Instant>,
-    /// Since when a request that may be crashing the driver has been parked.
+    /// Until when a request that may be crashing the driver is parked.
     parked: Option<Instant>,
+    /// Someone else has closed a request of ours, and may have served the claim.
+    was_dropped: bool,
 }
 
 impl Request {
@@ -107,6 +109,11 @@ impl Requests {
     pub fn any_intent(&self) -> Option<Rc<Intent>> {
         self.known.first().map(|request| request.intent.clone())
     }
+}
+
+/// The claim has had no other request, whose volume someone may have used since.
+pub fn is_only_request(cx: &Context, uid: &Uid, requests: &Requests) -> bool {
+    !requests.was_dropped && cx.journal.of_claim(uid).len() == 1
 }
 
 /// Nothing suggests that a claim which the cache shows as unbound has had a volume.
@@ -180,7 +187,7 @@ pub async fn saved_pv(
             && proof::version(&pv.metadata.resource_version) > asked_until
     });
     let waited = requests.adopted.get_or_insert_with(Instant::now).elapsed();
-    if seen.is_none() && waited < LONGEST_REPLAY && !history::is_caught_up(cx, intent) {
+    if seen.is_none() && waited < LONGEST_REPLAY && !history::is_replay_idle(cx, intent) {
         return Err(Wait::quiet(Reason::Queued, Requeue::After(waited.max(Duration::from_millis(200)))));
     }
     Ok(seen)
@@ -370,13 +377,15 @@ pub fn park_if_crashing(
         return Ok(());
     }
     let longest = cx.clients.config.retry.longest;
-    let left = longest.saturating_sub(requests.parked.get_or_insert_with(Instant::now).elapsed());
+    // Spread, or a request that was only in flight beside the crashing one would be so every time.
+    let until = || Instant::now() + longest.mul_f64(1.0 + fastrand::f64() / 4.0);
+    let left = requests.parked.get_or_insert_with(until).saturating_duration_since(Instant::now());
     let (requeue, end) = match cx.wanted_claim(uid) {
         Some(_) if left.is_zero() => {
             requests.parked = None;
             return Ok(());
         }
-        Some(_) => (Requeue::After(left), format!("It is tried again within {longest:?}, or")),
+        Some(_) => (Requeue::After(left), format!("It is tried again in about {longest:?}, or")),
         None => (Requeue::IDLE, "It is tried again only".into()),
     };
     let cause =
@@ -521,7 +530,8 @@ pub async fn warn_of_dropped(cx: &Context, uid: &Uid, requests: &mut Requests) {
     for Request { intent, .. } in
         dropped.iter().filter(|it| it.calls.get() > 0 && it.is_open()).map(Rc::as_ref)
     {
-        let stays = |pv: Pv| !deletion::may_have_lost_volume(&pv);
+        requests.was_dropped = true;
+        let stays = |pv: Pv| intent.is_for(&pv) && !deletion::may_have_lost_volume(&pv);
         if !inputs::fresh_pv(cx, uid, &intent.volume).await.is_ok_and(|pv| pv.is_some_and(stays)) {
             cx.clients.warn_of_orphan(intent, "its intent was dropped while the request was unanswered");
         }

@@ -111,6 +111,8 @@ async fn reconcile(cx: &Context, uid: &Uid, state: &mut State) -> Requeue {
         Stage::Record(request) | Stage::Create(request) if !request.is_sent() => {
             cx.journal.close(&request.id, Closing::NothingMade);
         }
+        // An operator has given up the rejected volume, with `intents forget`.
+        Stage::Finish(it) if it.volume.rejection.is_some() && cx.journal.get(&it.request.id).is_none() => {}
         // A rejected volume may be gone by the next pass, and its id another's, so the driver is asked again first.
         Stage::Finish(returned)
             if returned.request.is_open() && (returned.is_kept.get() || !returned.may_be_deleted.get()) =>
@@ -286,7 +288,9 @@ async fn create(cx: &Context, uid: &Uid, request: &Rc<Request>, requests: &mut R
     let provisioner = Provisioner { driver: &cx.clients.capabilities.name, identity: &cx.clients.identity };
     let claim_version =
         cx.wanted_claim(uid).map(|claim| claim.metadata.resource_version.clone()).unwrap_or_default();
-    let is_quick = !was_in_progress && request.opened.is_some_and(|opened| opened.elapsed() < QUICK);
+    let is_quick = !was_in_progress
+        && intents::is_only_request(cx, uid, requests)
+        && request.opened.is_some_and(|opened| opened.elapsed() < QUICK);
     let volume = CreatedVolume::new(intent, reply, &provisioner, &claim_version);
     Ok(Stage::Finish(Returned::new(request, volume, is_quick)))
 }
@@ -389,8 +393,8 @@ async fn finish(cx: &Context, uid: &Uid, returned: &Rc<Returned>, began: Instant
             return Err(report::has_pv(intent, volume, &pv));
         }
         Decision::HasPv(pv) => (Closing::Final, report::has_pv(intent, volume, &pv)),
-        Decision::DeleteRejected => {
-            returned::delete_rejected(cx, uid, returned).await?;
+        Decision::DeleteRejected(kept) => {
+            returned::delete(cx, uid, returned, kept.as_deref()).await?;
             (Closing::Deleted, report::rejected(volume, "the volume has been deleted"))
         }
         Decision::Keep { name, lacking } => {

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::time::Instant;
+use tonic::Code;
 
 use super::intents::Request;
 use super::{OVERTAKEN, Uid, inputs, report};
@@ -80,7 +81,6 @@ pub async fn decide(cx: &Context, uid: &Uid, returned: &Returned, is_quick: bool
             found
         }
     };
-    let is_waiting = waits(&claim);
     let decision = recovery::decide(&Facts {
         config: &cx.clients.config,
         ownership: &cx.clients.ownership,
@@ -92,43 +92,25 @@ pub async fn decide(cx: &Context, uid: &Uid, returned: &Returned, is_quick: bool
         newest_pv: found.newest,
         history: &cx.history.borrow(),
     });
-    let is_incomplete = match &decision {
+    match &decision {
         // Our own write has landed unanswered, and the PV has since gone its way.
-        Decision::Keep { .. } if returned.may_have_pv.get() && !is_waiting => {
-            match cx.replays.seen_pv(intent) {
-                Some(pv) if deletion::has_same_disk(&cx.clients.ownership, &volume.handles, &pv) => {
-                    return Ok(Decision::HasPv(pv));
-                }
-                _ => false,
-            }
+        Decision::Keep { .. } if returned.may_have_pv.get() && !waits(&claim) => {
+            let has_it = |pv: &Rc<Pv>| deletion::has_same_disk(&cx.clients.ownership, &volume.handles, pv);
+            return Ok(cx.replays.seen_pv(intent).filter(has_it).map_or(decision, Decision::HasPv));
         }
-        Decision::StayKept(_, lacking) => *lacking == Lacking::Gap,
-        Decision::Keep { lacking, .. } => {
-            *lacking == Lacking::Gap && is_waiting && volume.rejection.is_some()
-        }
-        // No kept PV marks the end of this record.
-        Decision::DeleteRejected => !history::is_caught_up(cx, intent),
-        _ => false,
-    };
-    if !is_incomplete {
-        return Ok(decision);
+        Decision::StayKept(_, Lacking::Gap) => {}
+        _ => return Ok(decision),
     }
     let waited = returned.gap_since.get().unwrap_or_else(Instant::now);
     returned.gap_since.set(Some(waited));
     let is_healthy = cx.watchers.claims.is_current()
         && cx.watchers.volumes.is_current()
-        && history::is_caught_up(cx, intent);
-    match (PATIENCE[usize::from(!is_healthy)].checked_sub(waited.elapsed()), decision) {
-        (Some(left), _) => {
-            let pause = waited.elapsed().min(left).clamp(Duration::from_millis(200), PATIENCE[0]);
-            Err(Wait::quiet(Reason::Queued, Requeue::After(pause)))
-        }
-        (None, Decision::DeleteRejected) => Ok(Decision::Keep {
-            name: volume.spare_name(cx.clients.config.node_name()),
-            lacking: Lacking::Gap,
-        }),
-        (None, decision) => Ok(decision),
-    }
+        && history::is_replay_idle(cx, intent);
+    let Some(left) = PATIENCE[usize::from(!is_healthy)].checked_sub(waited.elapsed()) else {
+        return Ok(decision);
+    };
+    let pause = waited.elapsed().min(left).clamp(Duration::from_millis(200), PATIENCE[0]);
+    Err(Wait::quiet(Reason::Queued, Requeue::After(pause)))
 }
 
 /// There is proof that the volume was never used, so its kept PV becomes an ordinary one, which `volume` reclaims.
@@ -143,8 +125,8 @@ pub async fn promote(cx: &Context, uid: &Uid, returned: &Returned, pv: &Pv) -> R
             (api.patch_pv(&pv.metadata, &volume::promotion(intent, policy)).await, Closing::Final)
         }
         (false, "Delete") => {
-            delete(cx, uid, returned, Grounds::Proved { pv, intent, volume: &returned.volume }).await?;
-            (api.delete_pv(&pv.metadata).await, Closing::Deleted)
+            delete(cx, uid, returned, Some(pv)).await?;
+            (Ok(()), Closing::Deleted)
         }
         (false, _) => {
             report::kept(cx, pv, &Lacking::CannotPatch.to_string(), true);
@@ -166,10 +148,8 @@ fn may_patch(cx: &Context) -> bool {
 }
 
 pub async fn stay_kept(cx: &Context, returned: &Returned, pv: &Pv, lacking: &Lacking) -> Result<Wait, Wait> {
-    let noted = pv.metadata.annotation(names::RETAINED_BECAUSE);
-    // For a live claim the PV was saved with the whole reason. Otherwise the record was still incomplete then.
-    let because =
-        noted.filter(|_| *lacking == Lacking::ClaimExists).map_or_else(|| lacking.to_string(), str::to_owned);
+    // The record may still have been incomplete when the PV was saved.
+    let (noted, because) = (pv.metadata.annotation(names::RETAINED_BECAUSE), lacking.to_string());
     if may_patch(cx) && noted != Some(&because) {
         let annotations = vec![(names::RETAINED_BECAUSE, Some(because.clone()))];
         let outcome =
@@ -180,24 +160,36 @@ pub async fn stay_kept(cx: &Context, returned: &Returned, pv: &Pv, lacking: &Lac
         }
     }
     report::kept(cx, pv, &because, returned.is_kept.get() || returned.request.opened.is_none());
-    Ok(match lacking {
-        Lacking::ClaimExists => {
+    Ok(match cx.wanted_claim(&returned.request.intent.claim_uid) {
+        Some(_) => {
             report::rejected(&returned.volume, &format!("the volume is kept as the PV {}", pv.metadata.name))
         }
-        _ => OVERTAKEN,
+        None => OVERTAKEN,
     })
 }
 
-pub async fn delete_rejected(cx: &Context, uid: &Uid, returned: &Returned) -> Result<(), Wait> {
-    let grounds = Grounds::Rejected { intent: &returned.request.intent, volume: &returned.volume };
-    delete(cx, uid, returned, grounds).await
-}
-
-async fn delete(cx: &Context, uid: &Uid, returned: &Returned, grounds: Grounds<'_>) -> Result<(), Wait> {
+/// Deletes a volume that is proved unused, and then its kept PV.
+pub async fn delete(cx: &Context, uid: &Uid, returned: &Returned, kept: Option<&Pv>) -> Result<(), Wait> {
     let Returned { request, volume, may_be_deleted, .. } = returned;
-    let secret = request.secret.borrow().clone();
-    let wait = match delete::delete_volume(cx, grounds, &secret, may_be_deleted).await {
-        Ok(_) => return Ok(()),
+    let intent = &*request.intent;
+    // Someone may have corrected it since the last try.
+    if let Ok(secret) = inputs::secret(cx, intent).await {
+        request.secret.replace(secret);
+    }
+    let (grounds, secret) = (Grounds::Unused { kept, intent, volume }, request.secret.borrow().clone());
+    let outcome = delete::delete_volume(cx, grounds, &secret, may_be_deleted).await;
+    // Someone may have deleted it by hand.
+    if matches!(&outcome, Err(NotDeleted::Failed(error)) if error.from_driver && error.code == Code::NotFound)
+    {
+        may_be_deleted.set(true);
+    }
+    let wait = match outcome {
+        Ok(_) => {
+            let Some(Pv { metadata, .. }) = kept else { return Ok(()) };
+            let failed =
+                |error| Wait::api(format_args!("cannot remove the kept PV {}", metadata.name), &error);
+            return cx.clients.api.delete_pv(metadata).await.map_err(failed);
+        }
         Err(NotDeleted::Changed | NotDeleted::Shared(_) | NotDeleted::Unproved(_)) => return Err(OVERTAKEN),
         Err(NotDeleted::DriverDown(cause)) => {
             cx.claims.wake_on(uid, Trigger::DriverConnected);

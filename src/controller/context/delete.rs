@@ -1,7 +1,8 @@
 //! The one place from which DeleteVolume is called.
 //!
-//! A caller must show one of the three `Grounds`. Whichever it is, `check` must pass too, right before the call.
-//! Callers add no condition of their own. They only wait: for the Secret, for a detachment, or out a backoff.
+//! A caller must show one of the two `Grounds`. Whichever it is, `check` must pass too, right before the call.
+//! Callers add no condition of their own. They wait for a detachment, a readable Secret or a backoff, go on without a
+//! Secret that is gone, and do not come back once a volume is deleted or `Shared`.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -30,10 +31,9 @@ pub enum Grounds<'a> {
     /// `deletion::is_due` holds for the PV, which has this id. A promoted PV goes this way too.
     /// `is_fresh`: no request has been made since it was read.
     Released { pv: &'a Pv, id: &'a str, is_fresh: bool, is_retry: bool },
-    /// `recovery::decide` said `Promote` for this kept PV, `recovery::reclaim_policy` is Delete, and we may not patch PVs.
-    Proved { pv: &'a Pv, intent: &'a Intent, volume: &'a CreatedVolume },
-    /// `recovery::decide` said `DeleteRejected`. As with the Go sidecar, the class's policy plays no part.
-    Rejected { intent: &'a Intent, volume: &'a CreatedVolume },
+    /// `recovery::decide` said `DeleteRejected`, in which the class's policy plays no part, as with the Go sidecar.
+    /// Or it said `Promote`, `recovery::reclaim_policy` is Delete, and we may not patch PVs.
+    Unused { kept: Option<&'a Pv>, intent: &'a Intent, volume: &'a CreatedVolume },
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -78,7 +78,7 @@ pub async fn delete_volume(
     check(cx, grounds).await?;
     let (id, is_in_tree) = match grounds {
         Grounds::Released { pv, id, .. } => (id, pv.spec.source.csi.is_none()),
-        Grounds::Proved { volume, .. } | Grounds::Rejected { volume, .. } => (volume.id.as_str(), false),
+        Grounds::Unused { volume, .. } => (volume.id.as_str(), false),
     };
     let outcome = connection.delete_volume(id, secret, is_in_tree).await;
     let was_sent_before = may_be_deleted.get();
@@ -102,8 +102,7 @@ pub async fn check(cx: &Context, grounds: Grounds<'_>) -> Result<(), NotDeleted>
         Grounds::Released { pv, is_fresh, .. } => {
             (Some(pv), Vec::from_iter(VolumeHandle::of_volume(&ownership.driver, pv)), is_fresh)
         }
-        Grounds::Proved { pv, volume, .. } => (Some(pv), volume.handles.clone(), false),
-        Grounds::Rejected { volume, .. } => (None, volume.handles.clone(), false),
+        Grounds::Unused { kept, volume, .. } => (kept, volume.handles.clone(), false),
     };
 
     // 1. The PV is due, and its phase Released is not out of date.
@@ -115,7 +114,7 @@ pub async fn check(cx: &Context, grounds: Grounds<'_>) -> Result<(), NotDeleted>
         check_released(cx, pv).await??;
     }
 
-    // 2. No other PV needs the disk.
+    // 2. No other PV needs the disk. A list with a PV that cannot be decoded has failed.
     let known_pvs = || {
         let (cache, history) = (cx.cache.borrow(), cx.history.borrow());
         Vec::from_iter(
@@ -156,9 +155,7 @@ pub async fn check(cx: &Context, grounds: Grounds<'_>) -> Result<(), NotDeleted>
     // 4. Nothing that the watches have shown since spoils the proof, where the deletion rests on one.
     match grounds {
         Grounds::Released { pv, .. } => cx.history.borrow().check_still_unused(pv)?,
-        Grounds::Proved { intent, .. } | Grounds::Rejected { intent, .. } => {
-            cx.history.borrow().check_unused(intent, &handles)?
-        }
+        Grounds::Unused { intent, .. } => cx.history.borrow().check_unused(intent, &handles)?,
     }
 
     // 5. No VolumeAttachment names the PV, by a watch that is current.

@@ -184,7 +184,7 @@ fn oldest_needed(cx: &Context) -> Version {
 }
 
 /// No replay is about to deliver more of the life of the intent's claim.
-pub fn is_caught_up(cx: &Context, intent: &Intent) -> bool {
+pub fn is_replay_idle(cx: &Context, intent: &Intent) -> bool {
     let history = cx.history.borrow();
     let Some(since) = history.since(&intent.claim_uid, &intent.claim).or(intent.since) else { return true };
     [Kind::Claim, Kind::Pv].into_iter().all(|kind| {

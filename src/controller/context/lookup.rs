@@ -75,7 +75,9 @@ impl PvLookup {
                 }
                 listed => listed,
             };
-            self.newest.set(newest);
+            if listed.is_ok() {
+                self.newest.set(newest);
+            }
             for Question { names, answer } in questions {
                 let matches = names.iter().filter_map(|name| found.get(name)).flatten();
                 let distinct = BTreeMap::from_iter(matches.map(|pv| (&pv.metadata.name, pv.clone())));

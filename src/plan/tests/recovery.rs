@@ -146,7 +146,7 @@ fn the_first_row_that_fits_wins() {
     case.reply.capacity_bytes = 9;
     assert_eq!(case.decide(), Decision::HasPv(same_disk));
     case.pvs.clear();
-    assert_eq!(case.decide(), Decision::DeleteRejected);
+    assert_eq!(case.decide(), Decision::DeleteRejected(None));
     case.claim = Some(claim(UID, "another"));
     assert_eq!(case.decide(), Decision::Keep { name: name.clone(), lacking: Lacking::ClaimBound });
     case.claim = None;
@@ -164,6 +164,28 @@ fn a_rejected_volume_that_someone_may_have_imported_is_kept_and_leaves_its_name_
         case.decide(),
         Decision::Keep { name: case.volume().spare_name(None), lacking: Lacking::PvByHand }
     );
+}
+
+#[test]
+fn after_a_silent_replay_a_rejected_volume_is_kept_first() {
+    let mut case = Case::waiting();
+    case.reply.capacity_bytes = 9;
+    case.history.break_off(Kind::Pv);
+    case.history.open(Kind::Pv, Watch::Running, 250);
+    case.history.open(Kind::Pv, Watch::Replay, CREATED - 1);
+    case.history.claim_added(&claim(UID, ""), CREATED);
+    let name = case.volume().spare_name(None);
+    assert_eq!(case.decide(), Decision::Keep { name: name.clone(), lacking: Lacking::Gap });
+
+    let mut kept = case.volume().kept_pv(&name, &Lacking::Gap);
+    kept.metadata.resource_version = KEPT.to_string();
+    case.history.pv_added(DRIVER, &kept, KEPT);
+    case.history.advance(Kind::Pv, Watch::Running, KEPT);
+    let kept = Rc::new(kept);
+    case.pvs = vec![kept.clone()];
+    assert_eq!(case.decide(), Decision::StayKept(kept.clone(), Lacking::Gap));
+    case.history.advance(Kind::Pv, Watch::Replay, KEPT);
+    assert_eq!(case.decide(), Decision::DeleteRejected(Some(kept)));
 }
 
 #[test]
