@@ -108,6 +108,8 @@ enum Fact<'a> {
     PvByHand,
     /// A kept PV was added, with this digest of its contents.
     Kept(u64),
+    /// We are removing the kept PV with this UID, after deleting its volume.
+    Reclaimed(&'a str),
     Undecodable,
     UndecodableAt(Version),
 }
@@ -226,12 +228,19 @@ impl History {
     }
 
     pub fn pv_deleted(&mut self, driver: &str, pv: &Pv, version: Version) {
-        let Some(handle) = VolumeHandle::of_volume(driver, pv) else { return };
+        let is_reclaimed = pv.claim_uid() == Some(names::NO_CLAIM_UID)
+            && self.seen(Fact::Reclaimed(&pv.metadata.uid)).is_some();
+        let Some(handle) = VolumeHandle::of_volume(driver, pv).filter(|_| !is_reclaimed) else { return };
         self.note(Fact::PvName(&pv.metadata.name), version);
         self.note(Fact::Handle(&handle.name), version);
         if let Some(claim) = &pv.spec.claim_ref {
             self.note(Fact::ClaimName(&Key::new(&claim.namespace, &claim.name)), version);
         }
+    }
+
+    /// If anyone else removes a kept PV, they may have taken its disk. Our own removal says nothing against the next.
+    pub fn reclaimed(&mut self, kept: &Pv) {
+        self.note(Fact::Reclaimed(&kept.metadata.uid), version(&kept.metadata.resource_version).unwrap_or(0));
     }
 
     pub fn undecodable(&mut self, version: Version) {

@@ -178,7 +178,7 @@ impl Data {
     }
 
     pub fn has_had_pv(&self, name: &str) -> bool {
-        self.pvs.borrow().values().any(|facts| facts.name == name)
+        self.pvs.borrow().values().any(|facts| facts.name.starts_with(name))
     }
 
     /// Whether an operator has taken away a PV that the folder had after `tick`.

@@ -61,7 +61,7 @@ pub enum Limit {
     MadeWithoutJournal,
     /// A restore of etcd or of a page erased the disk's PV or its intent.
     RecordErased,
-    /// Of two sidecars at work, one repeated a request that the other had finished, and then stopped.
+    /// Of two sidecars at work, one repeated a request that the other was finishing.
     RepeatedBySecondSidecar,
     /// The driver made the disk, and gave that very call a final error.
     DiskDenied,
@@ -98,14 +98,16 @@ pub struct Violation {
     pub detail: String,
 }
 
+type NodeAndVolume = (Option<&'static str>, String);
+
 #[derive(Default)]
 pub struct Invariants {
     first: RefCell<Option<Violation>>,
     pub limits: RefCell<BTreeSet<Limit>>,
     /// By volume name, when each claim that it derives from was created.
     claims: RefCell<BTreeMap<String, Vec<Tick>>>,
-    /// By node and volume name, the request to which no sidecar has had a final answer.
-    unanswered: RefCell<BTreeMap<(Option<&'static str>, String), (csi::CreateVolumeRequest, Instant)>>,
+    /// The requests to which no sidecar has had a final answer.
+    unanswered: RefCell<BTreeMap<NodeAndVolume, (csi::CreateVolumeRequest, Instant)>>,
     /// The volumes for which the journal has had a gap, with its cause.
     pub unrecorded: RefCell<BTreeMap<String, Limit>>,
     /// The volumes whose claims someone else has given another node, class or PV.
@@ -181,8 +183,8 @@ impl Invariants {
         }
         if self.had_two_writers.get() && world.data.has_had_pv(name) {
             link.late_repeats.borrow_mut().insert(name.clone());
-            // One of two leaders is about to stop.
-            if world.setup.elects {
+            // One of two leaders is about to stop. And a kept PV that is being reclaimed without a patch looks like any other.
+            if world.setup.elects || !world.setup.may_patch_pvs {
                 self.note_end(link);
             }
         }
@@ -195,7 +197,7 @@ impl Invariants {
         if is_one_request && earlier.as_ref().is_some_and(is_changed) && !world.data.has_had_pv(name) {
             self.fail(Invariant::RequestsStayFixed, name.clone());
         }
-        let is_first = !link.seen.note_request(name) && !(earlier.is_some() && is_one_request);
+        let is_first = !(link.seen.note_request(name) || earlier.is_some() && is_one_request);
         let was_open = earlier.is_some_and(|(earlier, _)| earlier == *request);
         Call { link, sent, was_open, is_first }
     }

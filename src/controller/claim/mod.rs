@@ -122,6 +122,9 @@ async fn reconcile(cx: &Context, uid: &Uid, state: &mut State) -> Requeue {
         }
         _ => {}
     }
+    if state.returned.is_none() {
+        intents::warn_of_dropped(cx, uid, &mut state.requests).await;
+    }
     let suggests_no_room = wait.reason == Reason::DriverError
         || state.returned.is_some()
         || matches!(stage, Stage::Reschedule { .. });

@@ -185,7 +185,8 @@ pub async fn delete(cx: &Context, uid: &Uid, returned: &Returned, kept: Option<&
     }
     let wait = match outcome {
         Ok(_) => {
-            let Some(Pv { metadata, .. }) = kept else { return Ok(()) };
+            let Some(kept @ Pv { metadata, .. }) = kept else { return Ok(()) };
+            cx.history.borrow_mut().reclaimed(kept);
             let failed =
                 |error| Wait::api(format_args!("cannot remove the kept PV {}", metadata.name), &error);
             return cx.clients.api.delete_pv(metadata).await.map_err(failed);

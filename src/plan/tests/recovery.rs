@@ -185,7 +185,13 @@ fn after_a_silent_replay_a_rejected_volume_is_kept_first() {
     case.pvs = vec![kept.clone()];
     assert_eq!(case.decide(), Decision::StayKept(kept.clone(), Lacking::Gap));
     case.history.advance(Kind::Pv, Watch::Replay, KEPT);
-    assert_eq!(case.decide(), Decision::DeleteRejected(Some(kept)));
+    assert_eq!(case.decide(), Decision::DeleteRejected(Some(kept.clone())));
+
+    // The driver's next volume is no better.
+    case.pvs.clear();
+    case.history.reclaimed(&kept);
+    case.history.pv_deleted(DRIVER, &kept, KEPT + 1);
+    assert_eq!(case.decide(), Decision::DeleteRejected(None));
 }
 
 #[test]
