@@ -429,6 +429,20 @@ fn a_rejected_volume_that_may_have_been_imported_is_kept_out_of_its_claims_way()
 }
 
 #[test]
+fn after_a_restart_a_rejected_volume_is_deleted_and_its_claim_served() {
+    let world = world_with_class();
+    in_mid_call(&world, &[]).0.kill();
+    world.driver.heal();
+    let shrink = |reply: &mut CreateVolumeResponse| reply.volume.as_mut().unwrap().capacity_bytes = 1 << 20;
+    world.driver.inject_times(1, Call::Create, Fault::EditReply(shrink));
+
+    world.start(FAST_RETRIES);
+    world.bound("data");
+    wait("the kept PV to go", || kept_pvs(&world).is_empty());
+    assert_eq!((world.driver.disks_made(), world.driver.disk_count()), (2, 1));
+}
+
+#[test]
 fn a_rejected_volume_of_a_deleted_claim_goes_the_way_of_any_other() {
     let world = world_with_class();
     abandoned_disk(&world);

@@ -335,3 +335,22 @@ fn a_deleted_claims_request_holds_its_source_for_five_minutes_at_most() {
     wait_up_to(seconds(320), "the source to go", || world.get(CLAIM, "original").is_none());
     assert_eq!(sidecar.metric(INTENTS, &[("state", "open")]), Some(1.0));
 }
+
+#[test]
+fn a_rejected_volume_is_deleted_with_the_corrected_secret() {
+    let world = world();
+    class_with_secret(&world).create();
+    world.driver.inject_times(1, Call::Create, Fault::ShortSize);
+    world.driver.inject(Call::Delete, Fault::Fail(Code::PermissionDenied));
+    world.start(FAST_RETRIES);
+    world.claim("data").create();
+    world.warned("data", "orphaned until deleting");
+
+    world.patch(SECRET, "login", json!({"stringData": {"password": "right"}}));
+    wait("a call with the new Secret", || {
+        world.driver.deletes().pop().unwrap().secrets["password"] == "right"
+    });
+    world.driver.heal();
+    world.bound("data");
+    assert_eq!(world.driver.disk_count(), 1);
+}
