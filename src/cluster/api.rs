@@ -137,4 +137,8 @@ impl Api {
     pub async fn may(&self, permission: &Permission) -> ApiResult<bool> {
         self.backend.may(permission).await
     }
+
+    pub async fn may_in_fact(&self, permission: &Permission) -> ApiResult<bool> {
+        self.backend.may_in_fact(permission).await
+    }
 }

@@ -1,6 +1,7 @@
 //! The whole of what the sidecar asks of an API server. `Client` answers over HTTP; the simulation from memory.
 
 use std::fmt;
+use std::rc::Rc;
 
 use async_trait::async_trait;
 use k8s_openapi::jiff::Timestamp;
@@ -47,12 +48,15 @@ pub trait Backend {
     /// Creates the Lease if it has no resource version, else updates it. Returns it as stored.
     async fn put_lease(&self, lease: &Lease) -> ApiResult<Lease>;
 
-    /// Creates the event if its count is 1, else patches its count, message and last time.
-    /// It takes from the rate limit only what other requests leave.
+    /// Creates the event or, if it has been sent, patches its count, message and last time.
+    /// Except for a first warning, it takes from the rate limit only what other requests leave.
     async fn put_event(&self, event: &Event) -> ApiResult<()>;
 
     /// Asks by SelfSubjectAccessReview.
     async fn may(&self, permission: &Permission) -> ApiResult<bool>;
+
+    /// Asks by a real request that can change nothing.
+    async fn may_in_fact(&self, permission: &Permission) -> ApiResult<bool>;
 }
 
 /// The default is the whole cluster.
@@ -103,7 +107,11 @@ pub struct Event {
     pub reason: &'static str,
     pub message: String,
     /// Both `source.component` and `reportingComponent`.
-    pub component: String,
+    pub component: Rc<str>,
+    /// It has been sent before, with a lower count.
+    pub is_sent: bool,
+    /// Its object has had no warning before.
+    pub is_first_warning: bool,
     pub count: u32,
     pub first: Timestamp,
     pub last: Timestamp,

@@ -116,7 +116,16 @@ impl Permissions {
     }
 
     async fn ask(&self, api: &Api, permission: &Permission) -> Option<bool> {
-        let Ok(allowed) = api.may(permission).await else {
+        let feature =
+            self.required.iter().find(|each| each.permission == *permission).and_then(|each| each.feature);
+        // A gateway may refuse reviews, or authorize by rules that they do not know. A real request is believed
+        // over them, but one for an optional permission is not repeated, to keep refusals out of the audit log.
+        let is_confirmed = feature.is_some() && self.denied.borrow().contains(permission);
+        let answer = match api.may(permission).await {
+            Ok(allowed) if allowed || is_confirmed => Ok(allowed),
+            _ => api.may_in_fact(permission).await,
+        };
+        let Ok(allowed) = answer else {
             self.unknown.borrow_mut().insert(permission.clone());
             return None;
         };
@@ -124,12 +133,7 @@ impl Permissions {
         let mut denied = self.denied.borrow_mut();
         let is_change = if allowed { denied.remove(permission) } else { denied.insert(permission.clone()) };
         if is_change {
-            match self
-                .required
-                .iter()
-                .find(|each| each.permission == *permission)
-                .and_then(|each| each.feature)
-            {
+            match feature {
                 _ if allowed => info!(%permission, "A missing permission has been granted"),
                 Some(costs) => warn!(%permission, costs, "An optional permission is missing"),
                 None => {

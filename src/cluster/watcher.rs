@@ -1,9 +1,10 @@
 //! A supervised list and watch of one kind, which outlives every kind of failure.
 
 use std::cell::{Cell, RefCell};
+use std::pin::pin;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
 use super::api::Api;
@@ -15,6 +16,10 @@ use crate::runtime::{Signal, backoff};
 
 /// A watch that ends sooner counts as a failure, so that a proxy that closes each one causes no busy loop.
 const SHORTEST_GOOD_WATCH: Duration = Duration::from_secs(1);
+/// A proxy may hold a watch's headers until its first event. One that is not refused for so long counts as open.
+const LATEST_REFUSAL: Duration = Duration::from_secs(2);
+/// A watch that takes longer to resume may have waited out an outage, and with it a restore of etcd.
+const LATEST_RESUMPTION: Duration = Duration::from_secs(5);
 /// Fewer failures in a row than this are ordinary churn, such as an API server being replaced.
 const FAILURES_WORTH_TELLING: u32 = 3;
 
@@ -37,6 +42,14 @@ pub enum Progress<'a, R> {
     Breaks,
 }
 
+/// What came before a watch.
+#[derive(Clone, Copy, PartialEq)]
+enum After {
+    List,
+    Watch,
+    Failure(ErrorKind),
+}
+
 pub struct Watcher {
     pub kind: Kind,
     delays: RetryDelays,
@@ -44,6 +57,8 @@ pub struct Watcher {
     watching: Cell<bool>,
     /// Since the list began, an object could not be decoded.
     has_skipped: Cell<bool>,
+    /// The watch after the last list was answered late.
+    are_headers_held: Cell<bool>,
     failures: Cell<u32>,
     trouble: RefCell<Option<ApiError>>,
     heard: Cell<Option<Instant>>,
@@ -59,6 +74,7 @@ impl Watcher {
             listed: Cell::new(false),
             watching: Cell::new(false),
             has_skipped: Cell::new(false),
+            are_headers_held: Cell::new(false),
             failures: Cell::new(0),
             trouble: RefCell::new(None),
             heard: Cell::new(None),
@@ -140,13 +156,18 @@ impl Watcher {
         apply: &mut dyn FnMut(Update<R>),
         record: &mut dyn FnMut(Progress<R>),
     ) {
-        let (mut version, mut last_kind, mut was_forbidden) = (None, None, false);
+        let (mut version, mut last_kind, mut after) = (None, None, After::List);
         loop {
             let result = match &mut version {
-                None => self.list(api, scope, apply).await.map(|listed| version = Some(listed)),
-                Some(version) => self.watch(api, scope, version, was_forbidden, apply, record).await,
+                None => {
+                    self.list(api, scope, apply).await.map(|it| (version, after) = (Some(it), After::List))
+                }
+                Some(version) => {
+                    self.watch(api, scope, version, after, apply, record).await.map(|()| after = After::Watch)
+                }
             };
             let Err(error) = result else { continue };
+            after = After::Failure(error.kind);
             record(Progress::Breaks);
             // An outage may end with a restored etcd, which answers a watch from its future with silence.
             let can_resume = match error.kind {
@@ -154,7 +175,6 @@ impl Watcher {
                 kind => kind == ErrorKind::Forbidden,
             };
             version = version.filter(|_| can_resume);
-            was_forbidden = version.is_some() && error.kind == ErrorKind::Forbidden;
             // After an outage this means that the server is back, so the list need not wait.
             let is_back =
                 last_kind.replace(error.kind) != Some(ErrorKind::Expired) && error.kind == ErrorKind::Expired;
@@ -194,13 +214,14 @@ impl Watcher {
         api: &Api,
         scope: &Scope,
         version: &mut String,
-        was_forbidden: bool,
+        after: After,
         apply: &mut dyn FnMut(Update<R>),
         record: &mut dyn FnMut(Progress<R>),
     ) -> ApiResult<()> {
         record(Progress::Resumes(version));
-        let started = Instant::now();
-        let watching = api.watch(scope, version, |change| {
+        let (started, apply, is_answered) = (Instant::now(), RefCell::new(apply), Cell::new(false));
+        let mut watching = pin!(api.watch(scope, version, |change| {
+            let apply = &mut **apply.borrow_mut();
             self.heard.set(Some(Instant::now()));
             record(Progress::Delivers(&change));
             match change {
@@ -208,19 +229,38 @@ impl Watcher {
                 Change::Undecodable(_) => self.has_skipped.set(true),
                 Change::Added(object) | Change::Modified(object) => apply(Update::Put(object)),
                 Change::Deleted(object) => apply(Update::Deleted(object)),
-                Change::Alive if self.watching.replace(true) => {}
+                Change::Alive if is_answered.replace(true) => {}
                 Change::Alive => {
+                    self.watching.set(true);
                     // While we were refused, etcd may have been restored unnoticed.
-                    if was_forbidden {
+                    if after == After::Failure(ErrorKind::Forbidden) {
                         self.list_again();
                     }
                     self.set_trouble(None, apply);
                     apply(Update::Status);
                 }
             }
-        });
-        let result = watching.await;
-        let lasted = self.watching.replace(false) && started.elapsed() >= SHORTEST_GOOD_WATCH;
+        }));
+        let may_be_late = after == After::List || after == After::Watch && self.are_headers_held.get();
+        let early =
+            timeout(if may_be_late { LATEST_REFUSAL } else { LATEST_RESUMPTION }, &mut watching).await;
+        let is_late = early.is_err() && !is_answered.get();
+        if after == After::List {
+            self.are_headers_held.set(is_late);
+        }
+        let result = match early {
+            Ok(result) => result,
+            Err(_) if !is_late => watching.await,
+            Err(_) if may_be_late => {
+                self.watching.set(true);
+                self.set_trouble(None, &mut **apply.borrow_mut());
+                apply.borrow_mut()(Update::Status);
+                watching.await
+            }
+            Err(_) => Err(ApiError::new(ErrorKind::Expired, "the watch was not resumed in time")),
+        };
+        self.watching.set(false);
+        let lasted = is_answered.get() && started.elapsed() >= SHORTEST_GOOD_WATCH;
         if lasted {
             self.failures.set(0);
         }

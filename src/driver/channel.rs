@@ -8,13 +8,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures::FutureExt;
 use http::Uri;
 use http::uri::PathAndQuery;
+use http_body::Frame;
+use http_body_util::BodyExt;
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use prost::Message;
 use tokio::net::UnixStream;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout};
 use tonic::Code;
@@ -29,6 +33,11 @@ use crate::model::CallError;
 use crate::model::csi;
 use crate::runtime::with_causes;
 
+/// Only so many requests of more than this size wait in memory for the driver to read them.
+const LARGE_REQUEST: usize = 32 << 10;
+const MOST_LARGE_UNSENT: usize = 2;
+/// As in gRPC's Go library. A status is a header, and one that is far too long ends every call on the connection.
+const LARGEST_HEADERS: u32 = 16 << 20;
 const FIRST_BYTES: usize = 512;
 /// Matters only to streams, which CSI's controller calls are not.
 const BYTES_BETWEEN_YIELDS: usize = 32 << 10;
@@ -36,6 +45,7 @@ const BYTES_BETWEEN_YIELDS: usize = 32 << 10;
 /// A request, which knows its method and the type of its reply.
 pub trait Call: Message + Debug + Default + 'static {
     const METHOD: &str;
+    const MAY_BE_LARGE: bool;
     type Reply: Message + Debug + Default + 'static;
 }
 
@@ -43,6 +53,7 @@ macro_rules! calls {
     ($($method:literal: $request:ident -> $reply:ident,)*) => {$(
         impl Call for csi::$request {
             const METHOD: &str = concat!("/csi.v1.", $method);
+            const MAY_BE_LARGE: bool = matches!($method.as_bytes(), b"Controller/CreateVolume");
             type Reply = csi::$reply;
         }
     )*};
@@ -63,6 +74,7 @@ calls! {
 pub struct Channel {
     sender: http2::SendRequest<Body>,
     answers: Arc<AtomicU64>,
+    unsent: Arc<Semaphore>,
     pub metrics: CallMetrics,
     pub timeout: Duration,
 }
@@ -78,11 +90,20 @@ impl Channel {
             ErrorKind::ConnectionRefused => "connection refused: nothing listens on the socket".into(),
             _ => format!("cannot connect: {error}"),
         })?;
-        let handshake = http2::handshake(TokioExecutor::new(), TokioIo::new(stream)).await;
+        let handshake = http2::Builder::new(TokioExecutor::new())
+            .max_header_list_size(LARGEST_HEADERS)
+            .handshake(TokioIo::new(stream))
+            .await;
         let (sender, connection) =
             handshake.map_err(|error| format!("cannot connect: {}", with_causes(&error)))?;
         Ok((
-            Self { sender, answers: Arc::default(), metrics: CallMetrics::unnamed(), timeout },
+            Self {
+                sender,
+                answers: Arc::default(),
+                unsent: Semaphore::new(MOST_LARGE_UNSENT).into(),
+                metrics: CallMetrics::unnamed(),
+                timeout,
+            },
             tokio::spawn(connection),
         ))
     }
@@ -92,8 +113,11 @@ impl Channel {
         self.answers.load(Ordering::Relaxed)
     }
 
-    pub async fn call<C: Call>(&self, request: C, migrated: bool) -> Result<C::Reply, CallError> {
-        tracing::trace!(method = C::METHOD, ?request, "GRPC call");
+    pub async fn call<C: Call>(
+        &self,
+        request: impl FnOnce() -> C,
+        migrated: bool,
+    ) -> Result<C::Reply, CallError> {
         let began = Instant::now();
         let outcome = match timeout(self.timeout, self.exchange(request)).await {
             Ok(Ok(reply)) => Ok(reply),
@@ -113,10 +137,15 @@ impl Channel {
         outcome
     }
 
-    async fn exchange<C: Call>(&self, message: C) -> Result<C::Reply, CallError> {
+    async fn exchange<C: Call>(&self, build: impl FnOnce() -> C) -> Result<C::Reply, CallError> {
+        let turn = if C::MAY_BE_LARGE { self.unsent.clone().acquire_owned().await.ok() } else { None };
+        let message = build();
+        tracing::trace!(method = C::METHOD, request = ?message, "GRPC call");
+        let mut turn = turn.filter(|_| message.encoded_len() > LARGE_REQUEST);
         let wire_status = WireStatus::default();
-        let transport = tower::service_fn(|request| {
-            let wire_status = wire_status.clone();
+        let transport = tower::service_fn(|request: http::Request<Body>| {
+            let (wire_status, turn) = (wire_status.clone(), turn.take());
+            let request = request.map(|body| holding(turn, body));
             self.sender.clone().send_request(request).map(|response| wire_status.observe(response))
         });
         let mut request = tonic::Request::new(message);
@@ -125,6 +154,24 @@ impl Channel {
         let outcome = grpc.unary(request, PathAndQuery::from_static(C::METHOD), LeanCodec::default()).await;
         wire_status.outcome_of(outcome.map(tonic::Response::into_inner))
     }
+}
+
+/// The turn ends when the last of the body's bytes has been written, or the call is given up.
+fn holding(turn: Option<OwnedSemaphorePermit>, body: Body) -> Body {
+    struct Unsent {
+        bytes: Bytes,
+        _turn: Arc<OwnedSemaphorePermit>,
+    }
+    impl AsRef<[u8]> for Unsent {
+        fn as_ref(&self) -> &[u8] {
+            &self.bytes
+        }
+    }
+    let Some(turn) = turn.map(Arc::new) else { return body };
+    let hold = move |frame: Frame<Bytes>| {
+        frame.map_data(|bytes| Bytes::from_owner(Unsent { bytes, _turn: turn.clone() }))
+    };
+    Body::new(body.map_frame(hold))
 }
 
 /// Protobuf for tonic, with buffers that start small. Its own takes 16 KiB for each call in flight.

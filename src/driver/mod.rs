@@ -35,10 +35,11 @@ pub trait Endpoint {
 pub trait Connection {
     fn capabilities(&self) -> &Capabilities;
 
-    /// `migrated` is for the metrics: the volume is an in-tree plugin's.
+    /// `migrated` is for the metrics: the volume is an in-tree plugin's. The request is built only when it can be sent,
+    /// since one that names every node takes megabytes.
     async fn create_volume(
         &self,
-        request: csi::CreateVolumeRequest,
+        request: &dyn Fn() -> csi::CreateVolumeRequest,
         secret: &Secret,
         migrated: bool,
     ) -> Result<Option<csi::Volume>, CallError>;

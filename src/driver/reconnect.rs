@@ -168,7 +168,7 @@ mod tests {
 
         async fn create_volume(
             &self,
-            _: csi::CreateVolumeRequest,
+            _: &dyn Fn() -> csi::CreateVolumeRequest,
             _: &Secret,
             _: bool,
         ) -> Result<Option<csi::Volume>, CallError> {

@@ -117,7 +117,7 @@ async fn handshake(
 
 async fn ask<C: Call>(channel: &Channel, request: C) -> Result<C::Reply, String> {
     let method = C::METHOD.rsplit('/').next().unwrap_or_default();
-    channel.call(request, false).await.map_err(|error| format!("{method} failed: {error}"))
+    channel.call(|| request, false).await.map_err(|error| format!("{method} failed: {error}"))
 }
 
 /// A driver whose threads are all taken answers no Probe, and is merely busy. So none is sent until a call has run
@@ -127,7 +127,7 @@ async fn until_hung(mut channel: Channel, mut unanswered: watch::Receiver<u64>) 
     while unanswered.changed().await.is_ok() {
         let answers = *unanswered.borrow_and_update();
         if channel.answers() == answers
-            && timed_out(&channel.call(csi::ProbeRequest {}, false).await)
+            && timed_out(&channel.call(|| csi::ProbeRequest {}, false).await)
             && channel.answers() == answers
         {
             return format!("a call went unanswered, and so did a Probe for {:?}", channel.timeout);
@@ -141,7 +141,11 @@ fn timed_out<T>(outcome: &Result<T, CallError>) -> bool {
 }
 
 impl GrpcConnection {
-    async fn call<C: Call>(&self, request: C, migrated: bool) -> Result<C::Reply, CallError> {
+    async fn call<C: Call>(
+        &self,
+        request: impl FnOnce() -> C,
+        migrated: bool,
+    ) -> Result<C::Reply, CallError> {
         let (_in_flight, answers) = (self.in_flight.subscribe(), self.channel.answers());
         let outcome = self.channel.call(request, migrated).await;
         if timed_out(&outcome) && self.channel.answers() == answers {
@@ -165,18 +169,16 @@ impl Connection for GrpcConnection {
 
     async fn create_volume(
         &self,
-        request: csi::CreateVolumeRequest,
+        request: &dyn Fn() -> csi::CreateVolumeRequest,
         secret: &Secret,
         migrated: bool,
     ) -> Result<Option<csi::Volume>, CallError> {
-        Ok(self
-            .call(csi::CreateVolumeRequest { secrets: secret.expose(), ..request }, migrated)
-            .await?
-            .volume)
+        let request = || csi::CreateVolumeRequest { secrets: secret.expose(), ..request() };
+        Ok(self.call(request, migrated).await?.volume)
     }
 
     async fn delete_volume(&self, id: &str, secret: &Secret, migrated: bool) -> Result<(), CallError> {
-        self.call(csi::DeleteVolumeRequest { volume_id: id.into(), secrets: secret.expose() }, migrated)
+        self.call(|| csi::DeleteVolumeRequest { volume_id: id.into(), secrets: secret.expose() }, migrated)
             .await
             .map(drop)
     }
@@ -185,7 +187,7 @@ impl Connection for GrpcConnection {
         &self,
         request: csi::GetCapacityRequest,
     ) -> Result<csi::GetCapacityResponse, CallError> {
-        self.call(request, false).await
+        self.call(|| request, false).await
     }
 
     async fn lost(&self) -> String {

@@ -17,6 +17,9 @@ use tonic::{Code, Status};
 use crate::model::CallError;
 use crate::runtime::with_causes;
 
+/// A driver may pass on a whole web page. This leaves room in an event for what we add.
+const LONGEST_MESSAGE: usize = 3000;
+
 /// Holds how the stream ended: with a status, which may be OK, or with a break.
 #[derive(Clone, Default)]
 pub struct WireStatus(Arc<OnceLock<CallError>>);
@@ -60,8 +63,7 @@ impl WireStatus {
         let number = headers.get("grpc-status").and_then(|value| value.to_str().ok()?.parse::<u16>().ok());
         if let Some(number) = number {
             let message =
-                headers.get("grpc-message").map(|value| percent_decode(value.as_bytes()).decode_utf8_lossy());
-            let message = message.unwrap_or_default().into_owned();
+                headers.remove("grpc-message").map(|value| shortened(value.as_bytes())).unwrap_or_default();
             self.0.get_or_init(|| CallError {
                 code: Code::from_i32(number.into()),
                 message,
@@ -83,6 +85,15 @@ impl WireStatus {
             Some(_) => Code::Internal,
         };
         self.0.get_or_init(|| local(code, &with_causes(error)));
+    }
+}
+
+fn shortened(encoded: &[u8]) -> String {
+    let mut bytes = percent_decode(encoded);
+    let start = String::from_utf8_lossy(&Vec::from_iter(bytes.by_ref().take(LONGEST_MESSAGE))).into_owned();
+    match bytes.count() {
+        0 => start,
+        more => format!("{start}... ({more} more bytes)"),
     }
 }
 

@@ -12,6 +12,8 @@ pub struct Config {
     pub socket: PathBuf,
     pub api: ApiAccess,
     pub api_rate: RateLimit,
+    /// For CreateVolume and DeleteVolume together.
+    pub driver_rate: RateLimit,
     /// The deadline of each driver call.
     pub timeout: Duration,
     pub retry: RetryDelays,
@@ -168,6 +170,7 @@ impl Default for Config {
             socket: "/run/csi/socket".into(),
             api: ApiAccess::default(),
             api_rate: RateLimit::Bucket { per_second: 100.0, burst: 200 },
+            driver_rate: RateLimit::Unlimited,
             timeout: Duration::from_secs(10),
             retry: RetryDelays { first: Duration::from_secs(1), longest: Duration::from_mins(5) },
             workers: 100,

@@ -94,6 +94,8 @@ metrics!(METRICS: Metrics {
     watch_age: GaugeVec = gauges(
         "csi_provisioner_watch_age_seconds", "Time since each watch last heard from the API server.", &["resource"]),
     dropped_events: IntCounter = counter("csi_provisioner_dropped_events_total", "Events that could not be sent."),
+    dropped_log_lines: IntCounter = counter(
+        "csi_provisioner_dropped_log_lines_total", "Log lines that were dropped because stderr was not read in time."),
 });
 
 metrics!(QUEUES: Queues {

@@ -1,5 +1,6 @@
 //! What any controller needs, on one thread: queues, delays and wake-ups; logs, metrics, health and the HTTP port.
 
+mod bucket;
 pub mod health;
 pub mod http;
 pub mod logs;
@@ -8,6 +9,7 @@ mod queue;
 mod schedule;
 mod tasks;
 
+pub use bucket::Bucket;
 use k8s_openapi::jiff::Timestamp;
 pub use queue::Queue;
 pub use schedule::Requeue;

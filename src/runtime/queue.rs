@@ -1,16 +1,18 @@
 //! Runs passes as a `Schedule` says, so many at a time.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
 
 use super::Signal;
 use super::schedule::{Requeue, Schedule};
 use crate::model::config::{RateLimit, RetryDelays};
+use crate::model::digest;
 use crate::runtime::metrics::QueueMetrics;
 
 /// A queue of keys `K`, which may wait for triggers `T`.
@@ -18,7 +20,7 @@ pub struct Queue<K, T> {
     schedule: RefCell<Schedule<K, T>>,
     changed: Signal,
     finished: Signal,
-    closed: Cell<bool>,
+    closed: CancellationToken,
     metrics: QueueMetrics,
 }
 
@@ -28,7 +30,7 @@ impl<K: Ord + Clone, T: Ord + Clone> Queue<K, T> {
             schedule: RefCell::new(Schedule::new(delays)),
             changed: Signal::default(),
             finished: Signal::default(),
-            closed: Cell::new(false),
+            closed: CancellationToken::new(),
             metrics: QueueMetrics::new(name),
         }
     }
@@ -44,6 +46,12 @@ impl<K: Ord + Clone, T: Ord + Clone> Queue<K, T> {
 
     pub fn wake(&self, key: K) {
         self.schedule.borrow_mut().wake(key, Instant::now());
+        self.changed.raise();
+    }
+
+    /// Like `wake`. Among first tries, namespaces take turns.
+    pub fn wake_in(&self, namespace: &str, key: K) {
+        self.schedule.borrow_mut().wake_in(digest(namespace), key, Instant::now());
         self.changed.raise();
     }
 
@@ -67,18 +75,26 @@ impl<K: Ord + Clone, T: Ord + Clone> Queue<K, T> {
         }
     }
 
+    pub fn is_awaited(&self, trigger: &T) -> bool {
+        self.schedule.borrow().is_awaited(trigger)
+    }
+
     pub async fn until_not_running(&self, key: &K) {
         self.finished.until(|| !self.schedule.borrow().is_running(key)).await;
     }
 
     /// Starts no further pass. `serve` returns once the running ones have ended.
     pub fn close(&self) {
-        self.closed.set(true);
+        self.closed.cancel();
         self.changed.raise();
     }
 
     pub fn is_closed(&self) -> bool {
-        self.closed.get()
+        self.closed.is_cancelled()
+    }
+
+    pub async fn until_closed(&self) {
+        self.closed.cancelled().await;
     }
 
     pub async fn serve<F: Future<Output = Requeue>>(&self, workers: usize, pass: impl Fn(K) -> F) {
@@ -88,12 +104,12 @@ impl<K: Ord + Clone, T: Ord + Clone> Queue<K, T> {
             let changed = self.changed.raised();
             let now = Instant::now();
             self.schedule.borrow_mut().wake_due(now);
-            while running.len() < workers && !self.closed.get() {
+            while running.len() < workers && !self.closed.is_cancelled() {
                 let Some((key, waited)) = self.schedule.borrow_mut().start(now) else { break };
                 self.metrics.waited.observe(waited.as_secs_f64());
                 running.push(async move { (pass(key.clone()).await, key, now) });
             }
-            if self.closed.get() && running.is_empty() {
+            if self.closed.is_cancelled() && running.is_empty() {
                 return;
             }
             let timer = self.schedule.borrow().next_timer();

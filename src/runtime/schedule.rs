@@ -40,7 +40,43 @@ enum State {
 struct Entry<T> {
     state: State,
     failures: u32,
+    /// A digest of the namespace that the key's work is for.
+    namespace: u64,
     triggers: Vec<T>,
+}
+
+impl<T> Entry<T> {
+    fn due(namespace: u64, failures: u32, now: Instant) -> Self {
+        Self { state: State::Asleep { until: now }, failures, namespace, triggers: Vec::new() }
+    }
+}
+
+/// A queue in which namespaces take turns.
+struct Turns<K> {
+    order: VecDeque<u64>,
+    waiting: BTreeMap<u64, VecDeque<K>>,
+}
+
+impl<K> Turns<K> {
+    fn push(&mut self, namespace: u64, key: K) {
+        let keys = self.waiting.entry(namespace).or_default();
+        if keys.is_empty() {
+            self.order.push_back(namespace);
+        }
+        keys.push_back(key);
+    }
+
+    fn pop(&mut self) -> Option<K> {
+        let namespace = self.order.pop_front()?;
+        let keys = self.waiting.get_mut(&namespace)?;
+        let key = keys.pop_front();
+        if keys.is_empty() {
+            self.waiting.remove(&namespace);
+        } else {
+            self.order.push_back(namespace);
+        }
+        key
+    }
 }
 
 pub struct Schedule<K, T> {
@@ -48,7 +84,7 @@ pub struct Schedule<K, T> {
     /// With many keys asleep, polls are stretched to keep them this far apart.
     pub poll_spacing: Duration,
     entries: BTreeMap<K, Entry<T>>,
-    first_tries: VecDeque<K>,
+    first_tries: Turns<K>,
     retries: VecDeque<K>,
     timers: BTreeSet<(Instant, K)>,
     listeners: BTreeMap<T, BTreeSet<K>>,
@@ -63,7 +99,7 @@ impl<K: Ord + Clone, T: Ord + Clone> Schedule<K, T> {
             delays,
             poll_spacing: Duration::ZERO,
             entries: BTreeMap::new(),
-            first_tries: VecDeque::new(),
+            first_tries: Turns { order: VecDeque::new(), waiting: BTreeMap::new() },
             retries: VecDeque::new(),
             timers: BTreeSet::new(),
             listeners: BTreeMap::new(),
@@ -74,29 +110,27 @@ impl<K: Ord + Clone, T: Ord + Clone> Schedule<K, T> {
 
     /// Makes the key ready, whatever its backoff. One that is running runs again afterwards.
     pub fn wake(&mut self, key: K, now: Instant) {
-        let ready = State::Ready { since: now };
-        let failures = match self.entries.get_mut(&key) {
-            None => {
-                self.entries.insert(key.clone(), Entry { state: ready, failures: 0, triggers: Vec::new() });
-                0
-            }
-            Some(entry) => match &mut entry.state {
-                State::Ready { .. } => return,
-                State::Running { woken, .. } => return *woken = true,
-                State::Asleep { until } => {
-                    self.timers.remove(&(*until, key.clone()));
-                    entry.state = ready;
-                    entry.failures
-                }
-            },
+        self.wake_in(0, key, now);
+    }
+
+    /// Like `wake`. A key stays in the namespace that it was first woken in.
+    pub fn wake_in(&mut self, namespace: u64, key: K, now: Instant) {
+        let entry = self.entries.entry(key.clone()).or_insert_with(|| Entry::due(namespace, 0, now));
+        match &mut entry.state {
+            State::Ready { .. } => return,
+            State::Running { woken, .. } => return *woken = true,
+            State::Asleep { until } => self.timers.remove(&(*until, key.clone())),
         };
+        entry.state = State::Ready { since: now };
         self.additions += 1;
-        if failures == 0 { &mut self.first_tries } else { &mut self.retries }.push_back(key);
+        match entry.failures {
+            0 => self.first_tries.push(entry.namespace, key),
+            _ => self.retries.push_back(key),
+        }
     }
 
     pub fn wake_as_retry(&mut self, key: K, now: Instant) {
-        let asleep = || Entry { state: State::Asleep { until: now }, failures: 1, triggers: Vec::new() };
-        self.entries.entry(key.clone()).or_insert_with(asleep);
+        self.entries.entry(key.clone()).or_insert_with(|| Entry::due(0, 1, now));
         self.wake(key, now);
     }
 
@@ -115,6 +149,10 @@ impl<K: Ord + Clone, T: Ord + Clone> Schedule<K, T> {
         }
     }
 
+    pub fn is_awaited(&self, trigger: &T) -> bool {
+        self.listeners.contains_key(trigger)
+    }
+
     pub fn wake_due(&mut self, now: Instant) {
         while let Some((_, key)) = self.timers.first().filter(|(due, _)| *due <= now).cloned() {
             self.timers.pop_first();
@@ -124,11 +162,10 @@ impl<K: Ord + Clone, T: Ord + Clone> Schedule<K, T> {
 
     /// The key to run, and how long it was ready.
     pub fn start(&mut self, now: Instant) -> Option<(K, Duration)> {
-        let (ahead, behind) = match (self.turn + 1) % RETRY_TURN {
-            0 => (&mut self.retries, &mut self.first_tries),
-            _ => (&mut self.first_tries, &mut self.retries),
-        };
-        let key = ahead.pop_front().or_else(|| behind.pop_front())?;
+        let key = match (self.turn + 1) % RETRY_TURN {
+            0 => self.retries.pop_front().or_else(|| self.first_tries.pop()),
+            _ => self.first_tries.pop().or_else(|| self.retries.pop_front()),
+        }?;
         self.turn += 1;
         self.stop_listening(&key);
         let state = &mut self.entries.get_mut(&key)?.state;
@@ -179,7 +216,7 @@ impl<K: Ord + Clone, T: Ord + Clone> Schedule<K, T> {
     }
 
     pub fn depth(&self) -> usize {
-        self.first_tries.len() + self.retries.len()
+        self.first_tries.waiting.values().map(VecDeque::len).sum::<usize>() + self.retries.len()
     }
 
     pub fn is_running(&self, key: &K) -> bool {
@@ -244,6 +281,18 @@ mod tests {
         let [first, last] =
             [schedule.timers.first(), schedule.timers.last()].map(|timer| timer.unwrap().0 - now);
         assert_eq!([first.as_secs(), last.as_secs()], [14, 60]);
+    }
+
+    #[test]
+    fn namespaces_take_turns_and_keep_their_own_order() {
+        let (mut schedule, now) = schedule();
+        for key in [10, 11, 12, 13, 20, 30, 31] {
+            schedule.wake_in((key / 10).into(), key, now);
+        }
+        assert_eq!(
+            Vec::from_iter(std::iter::from_fn(|| start(&mut schedule, now))),
+            [10, 20, 30, 11, 31, 12, 13]
+        );
     }
 
     #[test]

@@ -53,12 +53,13 @@ impl Signal {
 
 /// The delay after a failure that `earlier` failures in a row came before.
 ///
-/// The jitter is ours because backon's can double a delay, and so overshoot `--retry-interval-max`.
+/// It is drawn from half to one and a half times the doubled delay, so that work which failed together does not come
+/// back together. backon's own jitter would overshoot `--retry-interval-max`.
 pub fn backoff(delays: RetryDelays, earlier: u32) -> Duration {
     let doubling = ExponentialBuilder::new().with_min_delay(delays.first).with_max_delay(delays.longest);
     let plain = doubling.without_max_times().build().nth(earlier.min(64) as usize).unwrap_or(delays.longest);
-    let jitter = plain.min(delays.longest).mul_f64(fastrand::f64() / 10.0);
-    if plain + jitter <= delays.longest { plain + jitter } else { plain.min(delays.longest) - jitter }
+    let least = plain.min(delays.longest) / 2;
+    least + ((least * 3).min(delays.longest) - least).mul_f64(fastrand::f64())
 }
 
 #[cfg(test)]
@@ -66,13 +67,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn doubles_and_never_passes_the_longest() {
+    fn doubles_is_spread_and_never_passes_the_longest() {
+        fastrand::seed(1);
         let delays = RetryDelays { first: Duration::from_secs(1), longest: Duration::from_secs(300) };
         for (earlier, least, most) in
-            [(0, 1.0, 1.1), (3, 8.0, 8.8), (9, 270.0, 300.0), (u32::MAX, 270.0, 300.0)]
+            [(0, 0.5, 1.5), (3, 4.0, 12.0), (8, 128.0, 300.0), (u32::MAX, 150.0, 300.0)]
         {
-            let seconds = backoff(delays, earlier).as_secs_f64();
-            assert!((least..=most).contains(&seconds), "{seconds} s after {earlier} failures");
+            let mut drawn = Vec::from_iter((0..500).map(|_| backoff(delays, earlier).as_secs_f64()));
+            drawn.sort_by(f64::total_cmp);
+            let (low, high) = (drawn[0], drawn[499]);
+            assert!(
+                (least..least * 1.1).contains(&low) && (most * 0.9..=most).contains(&high),
+                "{low} to {high} s"
+            );
         }
     }
 }

@@ -32,6 +32,8 @@ const LAST_EVENTS: Duration = Duration::from_secs(1);
 /// All that the sidecar knows of the world. The simulation supplies its own.
 pub struct Environment {
     pub backend: Rc<dyn Backend>,
+    /// The same server, for `Clients::extra_api`.
+    pub extra_backend: Rc<dyn Backend>,
     /// The same server, under a rate limit that no other work can exhaust.
     pub election_backend: Rc<dyn Backend>,
     /// The same server, under the rate limit for capacity objects. Without it none are published.
@@ -96,17 +98,12 @@ impl Sidecar {
         let Some(capabilities) = self.stop.run_until_cancelled(driver.capabilities()).await else {
             return End::Stopped;
         };
-        let Environment { backend, clock, hostname, .. } = &self.environment;
+        let Environment { backend, extra_backend, clock, hostname, .. } = &self.environment;
         let api = Api::new(backend.clone());
-        let clients = Rc::new(Clients::new(
-            self.config.clone(),
-            api,
-            driver.clone(),
-            self.health.clone(),
-            *clock,
-            capabilities,
-            hostname,
-        ));
+        let extra_api = api.through(extra_backend.clone());
+        let (config, health) = (self.config.clone(), self.health.clone());
+        let clients = Clients::new(config, api, driver.clone(), health, *clock, capabilities, hostname);
+        let clients = Rc::new(Clients { extra_api, ..clients });
         let serve = async {
             let end = match &self.config.election {
                 Some(election) => self.run_with_election(&clients, election).await,
@@ -118,7 +115,7 @@ impl Sidecar {
         let upkeep = [
             clients
                 .permissions
-                .maintain(&clients.api, &clients.health, self.config.node.is_none())
+                .maintain(&clients.extra_api, &clients.health, self.config.node.is_none())
                 .boxed_local(),
             clients.events.send(&clients.api).boxed_local(),
         ];

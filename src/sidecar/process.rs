@@ -22,7 +22,7 @@ const ELECTION_RATE: RateLimit = RateLimit::Bucket { per_second: 10.0, burst: 20
 const CANNOT_START: u8 = 255;
 
 pub async fn run(config: Config) -> ExitCode {
-    logs::init(&config.logging);
+    let _logs = logs::init(&config.logging);
     info!(version = VERSION, "Starting");
     config.notices.iter().for_each(|notice| warn!("{notice}"));
     start(config).await.unwrap_or_else(|error| {
@@ -51,7 +51,8 @@ async fn start(config: Config) -> Result<ExitCode, String> {
     let client = Client::connect(&config.api).await?;
     let environment = Environment {
         backend: Rc::new(client.with_rate(config.api_rate)),
-        election_backend: Rc::new(client.with_rate(ELECTION_RATE)),
+        extra_backend: Rc::new(client.with_rate(config.api_rate)),
+        election_backend: Rc::new(client.with_rate(ELECTION_RATE).for_election()),
         capacity: config.capacity.as_ref().map(|capacity| client.with_rate(capacity.api_rate)),
         endpoint: Rc::new(socket(&config)),
         clock: Timestamp::now,

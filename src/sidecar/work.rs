@@ -12,7 +12,7 @@ use super::{End, Sidecar};
 use crate::cluster::election::{Elector, Epoch};
 use crate::cluster::status::Status;
 use crate::controller::capacity::{self, Publisher};
-use crate::controller::context::{Clients, Context, changes, watches};
+use crate::controller::context::{Clients, Context, changes, secrets, watches};
 use crate::controller::{claim, volume};
 use crate::journal;
 use crate::runtime::metrics::METRICS;
@@ -40,7 +40,7 @@ impl Sidecar {
             biased;
             cause = lease_lost => End::LeaseLost(cause),
             () = clients.driver.until_capabilities_are_not(&clients.capabilities) => End::CapabilitiesChanged,
-            later = journal::writer::run(&cx.journal, &clients.api, &clients.health, self.config.journal) => {
+            later = journal::writer::run(&cx.journal, &clients.extra_api, &clients.health, self.config.journal) => {
                 if let Some(elector) = elector {
                     elector.newer_epoch.replace(Some(later));
                 }
@@ -72,14 +72,17 @@ impl Sidecar {
         let mut tasks = vec![
             watches::watch(cx).boxed_local(),
             changes::forward(cx).boxed_local(),
+            secrets::poll(cx).boxed_local(),
             journal::unconfirmed::move_to_lease(
                 &cx.journal,
-                &clients.api,
+                &clients.extra_api,
                 clients.lease_scope(),
                 &clients.config.lease_namespace,
             )
             .boxed_local(),
-            status.publish(&clients.api, &clients.config.lease_namespace, &clients.health).boxed_local(),
+            status
+                .publish(&clients.extra_api, &clients.config.lease_namespace, &clients.health)
+                .boxed_local(),
         ];
         if let Some(interval) =
             clients.config.snapshot_sweep_interval.filter(|_| clients.capabilities.snapshots)

@@ -334,4 +334,8 @@ impl Backend for ApiServer {
         }
         Ok(!self.is_forbidden(permission.verb, permission.kind))
     }
+
+    async fn may_in_fact(&self, permission: &Permission) -> ApiResult<bool> {
+        self.may(permission).await
+    }
 }

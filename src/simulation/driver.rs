@@ -74,10 +74,11 @@ impl Connection for OpenSocket {
 
     async fn create_volume(
         &self,
-        request: csi::CreateVolumeRequest,
+        request: &dyn Fn() -> csi::CreateVolumeRequest,
         _: &Secret,
         _: bool,
     ) -> Result<Option<csi::Volume>, CallError> {
+        let request = request();
         let Link { world, node, seen, .. } = &*self.link;
         self.send().await?;
         let call = world.invariants.note_request(world, &request, &self.link);

@@ -56,6 +56,7 @@ impl Process {
         let link = Rc::new(Link { world: world.clone(), crash, seen, late_repeats, node, journal, health });
         let backend = Rc::new(ApiServer(link.clone()));
         let environment = Environment {
+            extra_backend: backend.clone(),
             election_backend: backend.clone(),
             capacity: None,
             backend,

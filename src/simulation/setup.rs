@@ -6,7 +6,7 @@ use super::cloud::Ids;
 use super::script::Step;
 use super::world::{chance, pick};
 use crate::model::config::{
-    Config, Election, JournalMode, Naming, NodeDeployment, RecoveredVolumes, RetryDelays,
+    Config, Election, JournalMode, Naming, NodeDeployment, RateLimit, RecoveredVolumes, RetryDelays,
 };
 use crate::plan::safeguard::Safeguard;
 
@@ -78,6 +78,7 @@ pub struct Setup {
     pub is_journal_disabled: bool,
     pub recovered_volumes: RecoveredVolumes,
     pub workers: usize,
+    pub driver_rate: RateLimit,
     pub strict_topology: bool,
 }
 
@@ -120,6 +121,10 @@ impl Setup {
             is_journal_disabled: false,
             recovered_volumes: pick(&[(9, RecoveredVolumes::Auto), (1, RecoveredVolumes::Retain)]),
             workers: pick(&[(1, 1), (3, 100)]),
+            driver_rate: pick(&[
+                (9, RateLimit::Unlimited),
+                (1, RateLimit::Bucket { per_second: 0.5, burst: 1 }),
+            ]),
             strict_topology: fastrand::bool(),
         }
     }
@@ -171,6 +176,7 @@ impl Setup {
             recovered_volumes: self.recovered_volumes,
             retry: RetryDelays { first: Duration::from_secs(1), longest: Duration::from_mins(1) },
             workers: self.workers,
+            driver_rate: self.driver_rate,
             strict_topology: self.strict_topology,
             extra_create_metadata: self.names_claims,
             naming: self.naming.clone(),

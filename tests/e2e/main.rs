@@ -16,6 +16,7 @@ mod intents;
 mod journal;
 mod journal_modes;
 mod layout;
+mod load;
 mod manifests;
 mod monitoring;
 mod node_deployment;

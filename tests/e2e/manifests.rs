@@ -165,8 +165,9 @@ fn every_feature_together_uses_exactly_the_rights_that_are_granted() {
     class.parameter("csi.storage.k8s.io/provisioner-secret-namespace", &world.name).create();
     let attributes = json!({"driverName": world.driver.name(), "parameters": {"iops": "1"}});
     world.create(ATTRIBUTES_CLASS, &world.name, attributes);
-    // A warning that repeats is patched.
-    world.driver.inject_times(2, Call::Create, Fault::Fail(Code::Internal));
+    // A warning that comes back is patched.
+    let mut faults = [Code::Internal, Code::Unknown, Code::Internal].map(Fault::Fail).into_iter();
+    world.driver.script(Call::Create, move |_| faults.next());
     let flags = [
         "--enable-capacity",
         "--capacity-ownerref-level=2",
@@ -213,7 +214,7 @@ fn a_standby_that_may_watch_leases_but_not_list_them_polls() {
     wait("a leader", || world.leader());
     let standby = world.start(&["--leader-election"]);
     wait("the missing right to be noted", || standby.fetch("/readyz").1.contains("list leases"));
-    holds_for(seconds(2), "nothing is forbidden", || {
-        standby.metric("csi_provisioner_api_requests_total", &[("code", "403")]).is_none()
+    holds_for(seconds(2), "only the request that checks the review is forbidden", || {
+        standby.metric("csi_provisioner_api_requests_total", &[("code", "403")]) == Some(1.0)
     });
 }

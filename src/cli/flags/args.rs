@@ -38,6 +38,9 @@ pub struct ConnectionFlags {
     /// Deadline of each driver call
     #[arg(long, value_parser = values::duration, default_value = "10s")]
     pub timeout: Nanos,
+    /// CreateVolume and DeleteVolume calls a second, together; 0 for no limit
+    #[arg(long, value_parser = values::rate, default_value = "0")]
+    pub driver_qps: f64,
     /// Kubeconfig file, for use outside a cluster; KUBECONFIG overrides it
     #[arg(long, value_name = "PATH")]
     pub kubeconfig: Option<String>,

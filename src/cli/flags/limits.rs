@@ -69,6 +69,15 @@ impl Limits {
         })
     }
 
+    /// An even pace. The burst, a tenth of a second's worth, only makes up for coarse timers.
+    pub fn pace(&mut self, flag: &str, qps: f64) -> RateLimit {
+        if qps <= 0.0 || qps.is_infinite() {
+            return RateLimit::Unlimited;
+        }
+        let per_second = self.within(flag, qps, SLOWEST_RATE, FASTEST_RATE);
+        RateLimit::Bucket { per_second, burst: (per_second / 10.0).ceil() as u32 }
+    }
+
     fn within<T: Debug + PartialOrd>(&mut self, flag: &str, value: T, least: T, most: T) -> T {
         let (bound, side) = match value {
             _ if value < least => (least, "below"),

@@ -31,6 +31,7 @@ pub fn resolve(line: &CommandLine, host: &Host) -> Result<Config, Exit> {
         http: http(&flags.http, flags.election.leader_election, &mut limits.notices)?,
         api: api_access(&flags.connections, host),
         api_rate: api_rate(&flags.connections, node.is_some(), &mut limits)?,
+        driver_rate: limits.pace("--driver-qps", flags.connections.driver_qps),
         socket: socket(&flags.connections.csi_address)?,
         timeout: limits.positive_period("--timeout", flags.connections.timeout)?,
         retry: retry_delays(volumes, &mut limits),

@@ -1,13 +1,15 @@
 //! Where the API server is and who we are to it: from kubeconfigs, `--master` or the pod.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use http::Uri;
 use kube::Config;
-use kube::config::{Cluster, KubeConfigOptions, Kubeconfig, KubeconfigError};
+use kube::config::{AuthInfo, Cluster, KubeConfigOptions, Kubeconfig, KubeconfigError};
+use secrecy::{ExposeSecret, SecretString};
 
 use crate::model::config::ApiAccess;
-use crate::runtime::with_causes;
+
+const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 /// The result's `proxy_url` is the kubeconfig's alone, never the environment's.
 pub async fn load(access: &ApiAccess) -> Result<Config, String> {
@@ -17,7 +19,9 @@ pub async fn load(access: &ApiAccess) -> Result<Config, String> {
     let Some(context) = context else {
         return match &access.master {
             Some(master) => Ok(Config::new(server_url(master, false)?)),
-            None if access.kubeconfigs.is_empty() => in_cluster(),
+            None if access.kubeconfigs.is_empty() => {
+                in_cluster(Path::new(ACCOUNT), |name| std::env::var(name).ok())
+            }
             None => Err("the kubeconfig has no current-context".into()),
         };
     };
@@ -29,30 +33,76 @@ pub async fn load(access: &ApiAccess) -> Result<Config, String> {
     let server = access.master.as_ref().or(cluster.server.as_ref());
     let server = server.ok_or_else(|| format!("the cluster of context {context:?} has no server"))?;
     cluster.server = Some(server_url(server, has_tls)?.to_string());
-    let has_proxy = cluster.proxy_url.as_ref().is_some_and(|url| !url.is_empty());
+    let has_proxy = cluster.proxy_url.is_some();
+    let authority_file =
+        cluster.certificate_authority.clone().filter(|_| cluster.certificate_authority_data.is_none());
 
     let options = KubeConfigOptions { context: Some(context), ..KubeConfigOptions::default() };
     let mut config =
         Config::from_custom_kubeconfig(kubeconfig, &options).await.map_err(|error| describe(&error))?;
     config.proxy_url = config.proxy_url.filter(|_| has_proxy);
+    config.root_cert_file = authority_file.map(Into::into);
     Ok(config)
 }
 
-fn in_cluster() -> Result<Config, String> {
-    Config::incluster().map_err(|error| {
-        format!(
-            "no --kubeconfig or --master is given, and this is not a pod with a token: {}",
-            with_causes(&error)
-        )
-    })
+/// As with Go, only the token is required of the service account's folder.
+pub fn in_cluster(account: &Path, variable: impl Fn(&str) -> Option<String>) -> Result<Config, String> {
+    let lacks = |what: &str| {
+        format!("no --kubeconfig or --master is given, and this is not a pod with a token: {what}")
+    };
+    let [host, port] = ["KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT"].map(|name| {
+        variable(name).filter(|value| !value.is_empty()).ok_or_else(|| lacks(&format!("{name} is not set")))
+    });
+    let (host, port, token) = (host?, port?, account.join("token"));
+    token.metadata().map_err(|error| lacks(&format!("{}: {error}", token.display())))?;
+
+    let host = if host.contains(':') { format!("[{host}]") } else { host };
+    let mut config = Config::new(server_url(&format!("{host}:{port}"), true)?);
+    config.auth_info.token_file = Some(token.to_string_lossy().into_owned());
+    config.root_cert_file = Some(account.join("ca.crt")).filter(|file| file.exists());
+    let namespace = std::fs::read_to_string(account.join("namespace")).unwrap_or_default();
+    if !namespace.trim().is_empty() {
+        config.default_namespace = namespace.trim().into();
+    }
+    Ok(config)
 }
 
 fn merge(paths: &[PathBuf]) -> Result<Kubeconfig, String> {
     paths.iter().try_fold(Kubeconfig::default(), |merged, path| {
         Kubeconfig::read_from(path)
-            .and_then(|next| merged.merge(next))
+            .and_then(|next| merged.merge(without_empty_fields(next)))
             .map_err(|error| format!("kubeconfig {}: {}", path.display(), describe(&error)))
     })
+}
+
+/// Go cannot tell an empty field from an absent one, so templates leave them in. Its base64 also skips line breaks.
+fn without_empty_fields(mut kubeconfig: Kubeconfig) -> Kubeconfig {
+    let text = |field: &mut Option<String>| _ = field.take_if(|text| text.is_empty());
+    let secret = |field: &mut Option<SecretString>| _ = field.take_if(|text| text.expose_secret().is_empty());
+    // kube has resolved an empty path to the kubeconfig's folder.
+    let file = |field: &mut Option<String>| _ = field.take_if(|path| path.is_empty() || path.ends_with('/'));
+    let unbroken = |data: &str| Some(data.replace(['\r', '\n'], "")).filter(|data| !data.is_empty());
+
+    text(&mut kubeconfig.current_context);
+    for context in kubeconfig.contexts.iter_mut().filter_map(|each| each.context.as_mut()) {
+        [&mut context.namespace, &mut context.user].into_iter().for_each(text);
+    }
+    for cluster in kubeconfig.clusters.iter_mut().filter_map(|each| each.cluster.as_mut()) {
+        [&mut cluster.server, &mut cluster.proxy_url, &mut cluster.tls_server_name]
+            .into_iter()
+            .for_each(text);
+        file(&mut cluster.certificate_authority);
+        cluster.certificate_authority_data = cluster.certificate_authority_data.as_deref().and_then(unbroken);
+    }
+    for user in kubeconfig.auth_infos.iter_mut().filter_map(|each| each.auth_info.as_mut()) {
+        let AuthInfo { client_certificate_data: certificate, client_key_data: key, .. } = user;
+        *certificate = certificate.as_deref().and_then(unbroken);
+        *key = key.as_ref().and_then(|key| unbroken(key.expose_secret())).map(Into::into);
+        [&mut user.username, &mut user.impersonate, &mut user.impersonate_uid].into_iter().for_each(text);
+        [&mut user.password, &mut user.token].into_iter().for_each(secret);
+        [&mut user.token_file, &mut user.client_certificate, &mut user.client_key].into_iter().for_each(file);
+    }
+    kubeconfig
 }
 
 fn cluster_of<'a>(kubeconfig: &'a mut Kubeconfig, context: &str) -> Result<&'a mut Cluster, String> {

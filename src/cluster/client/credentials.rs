@@ -31,6 +31,7 @@ struct Token {
 }
 
 impl Credentials {
+    /// Runs the credential plugin, if there is one.
     pub fn new(config: &Config) -> Result<Self, String> {
         // Like kubectl, send no credentials in the clear.
         let is_encrypted = config.cluster_url.scheme_str() == Some("https");
@@ -62,9 +63,8 @@ impl Credentials {
 
 impl Token {
     fn new(config: &Config) -> Result<Option<Self>, String> {
-        let file = config.auth_info.token_file.as_ref().filter(|path| !path.is_empty()).map(PathBuf::from);
-        let inline =
-            config.auth_info.token.as_ref().map(ExposeSecret::expose_secret).filter(|text| !text.is_empty());
+        let file = config.auth_info.token_file.as_ref().map(PathBuf::from);
+        let inline = config.auth_info.token.as_ref().map(ExposeSecret::expose_secret);
         let header = match (&file, inline) {
             (Some(file), Some(inline)) => read_token(file).or_else(|_| bearer(inline))?,
             (Some(file), None) => read_token(file)?,

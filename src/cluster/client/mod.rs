@@ -1,10 +1,10 @@
 //! The API server over HTTP.
 //!
-//! `read` and `write` turn each operation into a `request`, which waits for the `bucket`, takes its `credentials`
-//! and goes out on a connection of the `pool`. A reply is cut up by `split` as it arrives, and read by `decode`.
+//! `read` and `write` turn each operation into a `request`, which waits for the rate limit, takes the `server`'s
+//! `credentials` and goes out on a connection of the `pool`. A reply is cut up by `split` as it arrives, and read by
+//! `decode`.
 
 mod access;
-mod bucket;
 mod credentials;
 mod decode;
 mod dial;
@@ -14,68 +14,52 @@ mod protobuf;
 mod proxy;
 mod read;
 mod request;
+mod server;
 mod split;
 mod status;
 #[cfg(test)]
 mod tests;
+mod tls;
 mod write;
 
-use std::cell::RefCell;
-use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use async_trait::async_trait;
 use http::Method;
 use serde_json::Value;
 
-use self::bucket::Bucket;
-use self::credentials::Credentials;
-use self::dial::Dialer;
 pub use self::path::{group_path, resource_path};
-use self::pool::Pool;
 use self::request::Request;
-use super::ApiResult;
+use self::server::Server;
 use super::backend::{Backend, Change, Edit, Event, Permission, Scope};
+use super::{ApiResult, ErrorKind};
 use crate::model::config::{ApiAccess, RateLimit};
 use crate::model::{Key, Kind, Lease, Object, Pv, PvPatch};
+use crate::runtime::Bucket;
 
 /// Clones share their connections and their rate limit.
 #[derive(Clone)]
 pub struct Client {
     server: Rc<Server>,
     bucket: Option<Rc<Bucket>>,
-}
-
-struct Server {
-    url: String,
-    default_namespace: String,
-    credentials: Credentials,
-    pool: Pool,
-    /// The kinds that we may list but not get.
-    listed_only: RefCell<BTreeSet<Kind>>,
+    is_for_election: bool,
 }
 
 impl Client {
     /// Loads the configuration and sends nothing. The client has no rate limit.
     pub async fn connect(access: &ApiAccess) -> Result<Self, String> {
-        let config = access::load(access).await?;
-        let server = Server {
-            url: config.cluster_url.to_string().trim_end_matches('/').to_owned(),
-            credentials: Credentials::new(&config)?,
-            pool: Pool::new(Dialer::new(&config)?),
-            default_namespace: config.default_namespace,
-            listed_only: RefCell::default(),
-        };
-        Ok(Self { server: Rc::new(server), bucket: None })
+        let server = Server::new(access::load(access).await?)?;
+        Ok(Self { server: Rc::new(server), bucket: None, is_for_election: false })
     }
 
     /// A client on the same connections, with a rate limit of its own.
     pub fn with_rate(&self, rate: RateLimit) -> Self {
-        let bucket = match rate {
-            RateLimit::Unlimited => None,
-            RateLimit::Bucket { per_second, burst } => Some(Rc::new(Bucket::new(per_second, burst))),
-        };
-        Self { server: Rc::clone(&self.server), bucket }
+        Self { bucket: Bucket::of(rate).map(Rc::new), ..self.clone() }
+    }
+
+    /// A client with a short deadline, on a connection that no list or burst can hold up.
+    pub fn for_election(self) -> Self {
+        Self { is_for_election: true, ..self }
     }
 
     pub fn server(&self) -> String {
@@ -84,7 +68,7 @@ impl Client {
 
     /// The namespace of the kubeconfig's context, or of the pod.
     pub fn default_namespace(&self) -> &str {
-        &self.server.default_namespace
+        &self.server.config.default_namespace
     }
 
     /// Any request that `Backend` lacks. The body of a PATCH is a JSON merge patch.
@@ -159,5 +143,13 @@ impl Backend for Client {
         let review: Value =
             decode::json(&self.send(&write::access_review(permission)?).await?.whole().await?)?;
         Ok(review.pointer("/status/allowed") == Some(&Value::Bool(true)))
+    }
+
+    async fn may_in_fact(&self, permission: &Permission) -> ApiResult<bool> {
+        match self.send(&write::trial(permission)?).await {
+            Err(error) if error.kind == ErrorKind::Forbidden => Ok(false),
+            Err(error) if error.kind == ErrorKind::Unavailable => Err(error),
+            _ => Ok(true),
+        }
     }
 }

@@ -1,182 +1,213 @@
 //! Connections to the API server: as a rule a single one, with HTTP/2.
+//!
+//! hyper-util's client serves HTTP/1.1. With HTTP/2 it would queue at the server's limit on streams, behind watches and
+//! slow writes, where Go opens another connection. So those connections are kept here.
 
 use std::cell::{Cell, RefCell};
+use std::error::Error;
 use std::future::poll_fn;
 use std::rc::Rc;
+use std::sync::{Arc, PoisonError, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::HOST;
-use http::{HeaderValue, Response};
+use futures::FutureExt;
+use http::Response;
 use http_body_util::Full;
 use hyper::body::Incoming;
-use hyper::client::conn::{http1, http2};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper::client::conn::http2;
+use hyper_util::client::legacy::connect::Connection as _;
+use hyper_util::client::legacy::{Client, ResponseFuture};
+use hyper_util::rt::{TokioExecutor, TokioTimer};
 use tokio::sync::Mutex;
-use tokio::time::{Instant, timeout};
-use tower::BoxError;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep};
+use tower::{BoxError, service_fn};
 
-use super::dial::Dialer;
+use super::dial::{Dialer, Offer, Stream};
 use crate::runtime::with_causes;
 
-const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
 /// Both the silence that prompts a ping and the time allowed for its answer.
 const PING: Duration = Duration::from_secs(5);
 const IDLE_LIFE: Duration = Duration::from_secs(90);
-/// The API server allows 100. Past that, a Lease renewal would queue behind other requests.
-const STREAMS: usize = 95;
+const IDLE_HTTP1_CONNECTIONS: usize = 25;
 /// These bound how much of a list can wait in memory.
 const STREAM_WINDOW: u32 = 256 << 10;
 const CONNECTION_WINDOW: u32 = 512 << 10;
-/// How often a request moves to another connection, because its own closed before it was sent.
-const MOVES: usize = 3;
+/// For a request that the server has not looked at. Each pause is this much longer than the last.
+const RESENDS: u32 = 20;
+const RESEND_STEP: Duration = Duration::from_millis(10);
 
 pub type Outgoing = http::Request<Full<Bytes>>;
+type Http1 = Box<dyn Fn(Outgoing) -> ResponseFuture>;
 
 pub struct Pool {
-    dialer: Dialer,
-    connections: RefCell<Vec<Rc<Connection>>>,
+    dialer: Arc<Dialer>,
+    http2: RefCell<Vec<Rc<Connection>>>,
+    /// Once the server has turned HTTP/2 down.
+    http1: RefCell<Option<Http1>>,
     /// Held while dialling, so that a burst shares one handshake, or one failure.
-    last_failure: Mutex<Option<(Instant, String)>>,
+    dial: Mutex<Dial>,
 }
 
 /// Each request holds a reference until its reply is read, so the count of references is the load.
 pub struct Connection {
-    sender: Sender,
+    sender: http2::SendRequest<Full<Bytes>>,
+    /// Shared with the task that drives it, and gone when that ends.
+    link: Weak<std::sync::Mutex<http2::Connection<Stream, Full<Bytes>, TokioExecutor>>>,
     last_used: Cell<Instant>,
 }
 
-enum Sender {
-    Http1(RefCell<http1::SendRequest<Full<Bytes>>>),
-    Http2(http2::SendRequest<Full<Bytes>>),
+#[derive(Default)]
+struct Dial {
+    /// It outlives the request that began it, or an impatient one would never get through a slow handshake.
+    task: Option<JoinHandle<Result<Option<Connection>, DialFailure>>>,
+    last_failure: Option<DialFailure>,
 }
 
-struct Failure {
-    error: hyper::Error,
-    was_sent: bool,
+struct DialFailure {
+    at: Instant,
+    cause: String,
 }
 
 impl Pool {
-    pub fn new(dialer: Dialer) -> Self {
-        Self { dialer, connections: RefCell::default(), last_failure: Mutex::default() }
+    pub fn new(dialer: Arc<Dialer>) -> Self {
+        let (http2, http1, dial) = Default::default();
+        Self { dialer, http2, http1, dial }
     }
 
-    pub async fn send(&self, request: Outgoing) -> Result<(Response<Incoming>, Rc<Connection>), String> {
-        let mut moves = 0..MOVES;
+    pub async fn send(
+        &self,
+        request: Outgoing,
+    ) -> Result<(Response<Incoming>, Option<Rc<Connection>>), String> {
+        let mut resends = 0;
         loop {
-            let connection = self.connection().await?;
-            match connection.send(request.clone()).await {
-                Ok(response) => return Ok((response, connection)),
-                Err(Failure { was_sent: false, .. }) if moves.next().is_some() => {
-                    self.connections.borrow_mut().retain(|each| !Rc::ptr_eq(each, &connection));
-                }
-                Err(Failure { error, .. }) => return Err(with_causes(&error)),
+            let Some(connection) = self.http2_connection().await? else {
+                return Ok((self.send_by_http1(request).await?, None));
+            };
+            let mut failure = match connection.sender.clone().try_send_request(request.clone()).await {
+                Ok(response) => return Ok((response, Some(connection))),
+                Err(failure) => failure,
+            };
+            let (is_unsent, error) = (failure.take_message().is_some(), failure.into_error());
+            if resends == RESENDS || !(is_unsent || was_refused_unseen(&error)) {
+                return Err(with_causes(&error));
             }
+            self.http2.borrow_mut().retain(|each| !Rc::ptr_eq(each, &connection));
+            sleep(RESEND_STEP * resends).await;
+            resends += 1;
         }
+    }
+
+    async fn send_by_http1(&self, request: Outgoing) -> Result<Response<Incoming>, String> {
+        let response = self.http1.borrow_mut().get_or_insert_with(|| http1(self.dialer.clone()))(request);
+        response.await.map_err(|error| with_causes(error.source().unwrap_or(&error)))
     }
 
     /// After a failure: a connection that no ping vouches for may be just as dead as the one that failed.
     pub fn drop_unpinged(&self) {
-        self.connections.borrow_mut().retain(|each| matches!(each.sender, Sender::Http2(_)));
+        self.http1.take();
     }
 
-    async fn connection(&self) -> Result<Rc<Connection>, String> {
-        if let Some(connection) = self.with_room() {
-            return Ok(connection);
-        }
+    /// `None` if the server has no HTTP/2.
+    async fn http2_connection(&self) -> Result<Option<Rc<Connection>>, String> {
         let asked = Instant::now();
-        let mut last_failure = self.last_failure.lock().await;
-        match (self.with_room(), &*last_failure) {
-            (Some(connection), _) => return Ok(connection),
-            (None, Some((at, cause))) if *at > asked => return Err(cause.clone()),
-            (None, _) => {}
+        if let Some(known) = self.without_dialling() {
+            return Ok(known);
         }
-        let cause = match timeout(CONNECT_DEADLINE, self.open()).await {
-            Ok(Ok(sender)) => {
-                let connection = Rc::new(Connection { sender, last_used: Cell::new(Instant::now()) });
-                self.connections.borrow_mut().push(Rc::clone(&connection));
-                return Ok(connection);
+        let mut dial = self.dial.lock().await;
+        loop {
+            match (self.without_dialling(), &dial.last_failure) {
+                (Some(known), _) => return Ok(known),
+                (None, Some(failure)) if failure.at >= asked => return Err(failure.cause.clone()),
+                (None, _) => {}
             }
-            Ok(Err(error)) => format!("cannot connect: {}", with_causes(&*error)),
-            Err(_) => format!("cannot connect within {CONNECT_DEADLINE:?}"),
-        };
-        *last_failure = Some((Instant::now(), cause.clone()));
-        Err(cause)
+            let outcome = dial.task.get_or_insert_with(|| tokio::spawn(open(self.dialer.clone()))).await;
+            dial.task = None;
+            match outcome.map_err(|error| error.to_string())? {
+                Ok(Some(connection)) => {
+                    let connection = Rc::new(connection);
+                    self.http2.borrow_mut().push(connection.clone());
+                    return Ok(Some(connection));
+                }
+                Ok(None) => _ = self.http1.replace(Some(http1(self.dialer.clone()))),
+                Err(failure) => dial.last_failure = Some(failure),
+            }
+        }
     }
 
-    fn with_room(&self) -> Option<Rc<Connection>> {
+    fn without_dialling(&self) -> Option<Option<Rc<Connection>>> {
+        if self.http1.borrow().is_some() || !self.dialer.is_encrypted() {
+            return Some(None);
+        }
         let now = Instant::now();
         let load = |connection: &Rc<Connection>| Rc::strong_count(connection) - 1;
-        let mut connections = self.connections.borrow_mut();
-        connections
-            .retain(|each| !each.is_closed() && (load(each) > 0 || now < each.last_used.get() + IDLE_LIFE));
-        let connection = connections.iter().find(|each| load(each) < each.capacity())?;
+        let mut connections = self.http2.borrow_mut();
+        connections.retain(|each| {
+            !each.sender.is_closed() && (load(each) > 0 || now < each.last_used.get() + IDLE_LIFE)
+        });
+        let connection = connections.iter().find(|each| load(each) < each.most_streams().max(1))?;
         connection.last_used.set(now);
-        Some(Rc::clone(connection))
-    }
-
-    async fn open(&self) -> Result<Sender, BoxError> {
-        let dialed = self.dialer.dial().await?;
-        let stream = TokioIo::new(dialed.stream);
-        if !dialed.is_http2 {
-            let (sender, connection) = http1::handshake(stream).await?;
-            tokio::spawn(connection);
-            return Ok(Sender::Http1(sender.into()));
-        }
-        let (sender, connection) = http2::Builder::new(TokioExecutor::new())
-            .timer(TokioTimer::new())
-            .keep_alive_interval(PING)
-            .keep_alive_timeout(PING)
-            .keep_alive_while_idle(true)
-            .initial_stream_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(CONNECTION_WINDOW)
-            .handshake(stream)
-            .await?;
-        tokio::spawn(connection);
-        Ok(Sender::Http2(sender))
+        Some(Some(connection.clone()))
     }
 }
 
 impl Connection {
-    fn capacity(&self) -> usize {
-        match self.sender {
-            Sender::Http1(_) => 1,
-            Sender::Http2(_) => STREAMS,
-        }
-    }
-
-    fn is_closed(&self) -> bool {
-        match &self.sender {
-            Sender::Http1(sender) => sender.borrow().is_closed(),
-            Sender::Http2(sender) => sender.is_closed(),
-        }
-    }
-
-    async fn send(&self, request: Outgoing) -> Result<Response<Incoming>, Failure> {
-        let outcome = match &self.sender {
-            Sender::Http2(sender) => sender.clone().try_send_request(request).await,
-            Sender::Http1(sender) => {
-                let ready = poll_fn(|context| sender.borrow_mut().poll_ready(context)).await;
-                ready.map_err(|error| Failure { error, was_sent: false })?;
-                let response = sender.borrow_mut().try_send_request(with_host_header(request));
-                response.await
-            }
-        };
-        outcome.map_err(|mut failed| Failure {
-            was_sent: failed.take_message().is_none(),
-            error: failed.into_error(),
-        })
+    /// 0 until the server has said.
+    fn most_streams(&self) -> usize {
+        self.link.upgrade().and_then(|link| Some(link.lock().ok()?.current_max_send_streams())).unwrap_or(0)
     }
 }
 
-/// HTTP/1.1 wants the host in a header, and only the path in the request line.
-fn with_host_header(mut request: Outgoing) -> Outgoing {
-    let url = request.uri().clone();
-    if let (Some(Ok(host)), Some(path)) =
-        (url.authority().map(|host| HeaderValue::from_str(host.as_str())), url.path_and_query())
-    {
-        request.headers_mut().insert(HOST, host);
-        *request.uri_mut() = path.clone().into();
-    }
-    request
+/// h2 passes a GOAWAY only to the streams after the last one that the server will serve.
+fn was_refused_unseen(error: &hyper::Error) -> bool {
+    let cause = error.source().and_then(|cause| cause.downcast_ref::<h2::Error>());
+    cause.is_some_and(|cause| {
+        cause.is_remote() && (cause.is_go_away() || cause.reason() == Some(h2::Reason::REFUSED_STREAM))
+    })
+}
+
+/// `None` if the server has no HTTP/2.
+async fn open(dialer: Arc<Dialer>) -> Result<Option<Connection>, DialFailure> {
+    let open = async {
+        let stream = dialer.dial(Offer::Http1And2).await?;
+        if !stream.connected().is_negotiated_h2() {
+            return Ok(None);
+        }
+        let (sender, link) = http2::Builder::new(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .keep_alive_interval(PING)
+            .keep_alive_timeout(PING)
+            .keep_alive_while_idle(true)
+            .initial_max_send_streams(0)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .handshake(stream)
+            .await?;
+        let link = Arc::new(std::sync::Mutex::new(link));
+        let connection =
+            Connection { sender, link: Arc::downgrade(&link), last_used: Cell::new(Instant::now()) };
+        tokio::spawn(poll_fn(move |cx| link.lock().unwrap_or_else(PoisonError::into_inner).poll_unpin(cx)));
+        // hyper has no signal for the arrival of the server's settings.
+        let mut pause = Duration::from_millis(1);
+        while connection.most_streams() == 0 && !connection.sender.is_closed() && pause < PING {
+            sleep(pause).await;
+            pause *= 2;
+        }
+        Ok::<_, BoxError>(Some(connection))
+    };
+    let failure = |error: BoxError| DialFailure {
+        at: Instant::now(),
+        cause: format!("cannot connect: {}", with_causes(&*error)),
+    };
+    open.await.map_err(failure)
+}
+
+fn http1(dialer: Arc<Dialer>) -> Http1 {
+    let client = Client::builder(TokioExecutor::new())
+        .pool_timer(TokioTimer::new())
+        .pool_idle_timeout(IDLE_LIFE)
+        .pool_max_idle_per_host(IDLE_HTTP1_CONNECTIONS)
+        .build(service_fn(move |_| dialer.clone().dial(Offer::Http1).boxed()));
+    Box::new(move |request| client.request(request))
 }

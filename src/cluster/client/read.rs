@@ -18,7 +18,9 @@ use crate::model::{Key, Kind, Object};
 
 /// We never hold a page, but the server does, and in JSON it is several times larger.
 const PROTOBUF_PAGE: &str = "4000";
-const JSON_PAGE: &str = "500";
+const SMALL_PAGE: &str = "500";
+/// The server cuts a page off after a minute. Compression costs it too much to be asked for on a fast link.
+const SLOW_PAGE: Duration = Duration::from_secs(5);
 const ITEMS_BETWEEN_YIELDS: usize = 256;
 /// Spread out, so that watches that began together do not end together.
 const WATCH_SECONDS: Range<u64> = 180..300;
@@ -73,13 +75,18 @@ impl Client {
         detail: Detail,
         each: &mut dyn FnMut(Encoding, &[u8]),
     ) -> ApiResult<String> {
-        let limit = if has_protobuf(kind) { PROTOBUF_PAGE } else { JSON_PAGE };
         let mut next_page = String::new();
         let mut count = 0_usize;
         loop {
+            let is_far = &self.server.is_far;
+            let limit = if has_protobuf(kind) && !is_far.get() { PROTOBUF_PAGE } else { SMALL_PAGE };
             let query = [("limit", limit), ("continue", &next_page)];
-            let mut reply =
-                self.open(kind, "list", detail, |version| collection(kind, version, scope, &query)).await?;
+            let request = |version: &str| {
+                let request = read(kind, "list", detail, collection(kind, version, scope, &query)?);
+                Ok(Request { accepts_gzip: is_far.get(), ..request })
+            };
+            let mut reply = self.open(kind, request).await?;
+            let began = Instant::now();
             let mut items = Splitter::list(reply.encoding);
             while let Some(chunk) = reply.chunk().await? {
                 items.push(&chunk);
@@ -91,6 +98,7 @@ impl Client {
                     }
                 }
                 reply.deadline = Instant::now() + DEADLINE;
+                is_far.set(is_far.get() || began.elapsed() > SLOW_PAGE);
             }
             let page = items.finish()?;
             if page.r#continue.is_empty() {
@@ -114,9 +122,11 @@ impl Client {
             ("resourceVersion", version),
             ("timeoutSeconds", &seconds.to_string()),
         ];
-        let mut reply =
-            self.open(kind, "watch", Detail::Record, |api| collection(kind, api, scope, &query)).await?;
-        reply.deadline = Instant::now() + Duration::from_secs(seconds) + DEADLINE;
+        let request = |api: &str| {
+            let request = read(kind, "watch", Detail::Record, collection(kind, api, scope, &query)?);
+            Ok(Request { lasts: Duration::from_secs(seconds), ..request })
+        };
+        let mut reply = self.open(kind, request).await?;
         each(Change::Alive);
         let mut events = Splitter::watch(reply.encoding);
         while let Some(chunk) = reply.chunk().await? {
@@ -129,10 +139,24 @@ impl Client {
     }
 
     async fn read_by_get(&self, kind: Kind, key: &Key, detail: Detail) -> ApiResult<Found> {
-        let path = |version: &str| versioned_path(kind, version, &key.namespace, Some(&key.name));
-        match self.open(kind, "get", detail, path).await {
+        let request = |version: &str| {
+            Ok(read(kind, "get", detail, versioned_path(kind, version, &key.namespace, Some(&key.name))?))
+        };
+        match self.open(kind, request).await {
             Ok(reply) => Ok(Some((reply.encoding, decode::unwrapped(reply.encoding, reply.whole().await?)?))),
             Err(error) if error.kind == ErrorKind::NotFound => Ok(None),
+            // A gateway may have replaced the body of the 404, and a stranger sends one for any path. A list tells
+            // them apart, and so does its refusal.
+            Err(error) if error.kind == ErrorKind::NotServed => match self
+                .read_by_list(kind, key, detail)
+                .await
+            {
+                Err(refusal) if refusal.kind == ErrorKind::Forbidden && is_built_in_and_unwatched(kind) => {
+                    Ok(None)
+                }
+                Err(refusal) if refusal.kind == ErrorKind::Forbidden => Err(error),
+                outcome => outcome,
+            },
             Err(error) => Err(error),
         }
     }
@@ -150,17 +174,10 @@ impl Client {
     }
 
     /// Asks at each version of the API that we can read, until one is served.
-    async fn open(
-        &self,
-        kind: Kind,
-        verb: &'static str,
-        detail: Detail,
-        path: impl Fn(&str) -> ApiResult<String>,
-    ) -> ApiResult<Reply> {
+    async fn open(&self, kind: Kind, request: impl Fn(&str) -> ApiResult<Request>) -> ApiResult<Reply> {
         let resource = kind.resource();
-        let accept = accept(kind, verb, detail);
         for version in resource.versions {
-            match self.send(&Request { verb, accept, ..Request::new(Method::GET, path(version)?) }).await {
+            match self.send(&request(version)?).await {
                 Err(error) if error.kind == ErrorKind::NotServed => {}
                 outcome => return outcome,
             }
@@ -171,6 +188,15 @@ impl Client {
             format!("the API server does not serve {}", name.trim_end_matches('.')),
         ))
     }
+}
+
+fn read(kind: Kind, verb: &'static str, detail: Detail, path: String) -> Request {
+    Request { verb, accept: accept(kind, verb, detail), ..Request::new(Method::GET, path) }
+}
+
+/// Every cluster serves these, and roles often grant no list of them.
+fn is_built_in_and_unwatched(kind: Kind) -> bool {
+    matches!(kind, Kind::Secret | Kind::Lease)
 }
 
 fn collection(kind: Kind, version: &str, scope: &Scope, query: &[(&str, &str)]) -> ApiResult<String> {

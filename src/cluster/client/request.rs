@@ -1,26 +1,31 @@
 //! One exchange with the API server: rate limit, deadline, `Retry-After` and the count of requests.
 
+use std::io::Write;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{ACCEPT, CONTENT_TYPE, RETRY_AFTER, USER_AGENT};
+use flate2::write::GzDecoder;
+use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_TYPE, RETRY_AFTER, USER_AGENT};
 use http::{Method, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use prometheus::{IntCounterVec, register_int_counter_vec};
 use serde::Serialize;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::decode::{Encoding, undecodable};
-use super::pool::{Connection, Outgoing};
-use super::{Client, Server, path, protobuf, status};
+use super::pool::{Connection, Outgoing, Pool};
+use super::server::Login;
+use super::{Client, path, protobuf, status};
 use crate::cluster::{ApiError, ApiResult, ErrorKind};
 use crate::runtime::with_causes;
 
-pub const DEADLINE: Duration = Duration::from_secs(15);
+/// The server gives a write 34 s, and lets a request queue for a quarter of this.
+pub const DEADLINE: Duration = Duration::from_mins(1);
+const ELECTION_DEADLINE: Duration = Duration::from_secs(15);
 pub const JSON: &str = "application/json";
 pub const PROTOBUF_OR_JSON: &str = "application/vnd.kubernetes.protobuf,application/json";
 
@@ -29,6 +34,8 @@ const AGENT: &str = concat!("csi-provisioner/", env!("CSI_PROVISIONER_VERSION"))
 const PATIENCE: Duration = Duration::from_secs(30);
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LARGEST_REPLY: usize = 64 << 20;
+/// Each byte can inflate to a thousand.
+const GZIP_AT_ONCE: usize = 1024;
 
 static REQUESTS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     let help =
@@ -46,6 +53,9 @@ pub struct Request {
     pub body: Bytes,
     /// It takes from the rate limit only what other requests leave.
     pub gives_way: bool,
+    pub accepts_gzip: bool,
+    /// For how long a watch is asked to last. Its headers may not come before its first event.
+    pub lasts: Duration,
 }
 
 /// A reply whose body is still to be read.
@@ -56,8 +66,10 @@ pub struct Reply {
     code: StatusCode,
     retry_after: Option<Duration>,
     body: Incoming,
-    server: Rc<Server>,
-    _connection: Rc<Connection>,
+    unread: Bytes,
+    gzip: Option<Box<GzDecoder<Vec<u8>>>>,
+    client: Client,
+    _connection: Option<Rc<Connection>>,
 }
 
 impl Request {
@@ -69,21 +81,25 @@ impl Request {
             Method::DELETE => ("delete", JSON),
             _ => ("get", JSON),
         };
-        Self { method, path, verb, accept: JSON, content_type, body: Bytes::new(), gives_way: false }
+        let (body, gives_way, accepts_gzip, lasts) = Default::default();
+        Self { method, path, verb, accept: JSON, content_type, body, gives_way, accepts_gzip, lasts }
     }
 
     pub fn json(self, body: &impl Serialize) -> ApiResult<Self> {
         Ok(Self { body: serde_json::to_vec(body).map_err(unsendable)?.into(), ..self })
     }
 
-    fn outgoing(&self) -> ApiResult<Outgoing> {
+    fn outgoing(&self, deadline: Duration) -> ApiResult<Outgoing> {
         let mut path = self.path.clone();
         if self.verb != "watch" {
-            path::add_query(&mut path, "timeout", &format!("{}s", DEADLINE.as_secs()));
+            path::add_query(&mut path, "timeout", &format!("{}s", deadline.as_secs()));
         }
         let mut head = http::Request::builder().method(&self.method).uri(path);
         if !self.body.is_empty() {
             head = head.header(CONTENT_TYPE, self.content_type);
+        }
+        if self.accepts_gzip {
+            head = head.header(ACCEPT_ENCODING, "gzip");
         }
         head.header(ACCEPT, self.accept)
             .header(USER_AGENT, AGENT)
@@ -106,7 +122,7 @@ impl Request {
 impl Client {
     /// Any status but success is an error.
     pub(super) async fn send(&self, request: &Request) -> ApiResult<Reply> {
-        let mut give_up = None;
+        let (mut give_up, mut is_renewed) = (None, false);
         loop {
             match &self.bucket {
                 Some(bucket) if request.gives_way => bucket.take_spare().await,
@@ -120,11 +136,13 @@ impl Client {
             if reply.code.is_success() {
                 return Ok(reply);
             }
-            if reply.code == StatusCode::UNAUTHORIZED {
-                self.server.credentials.refused();
-            }
             let (code, encoding, pause) = (reply.code, reply.encoding, request.pause_after(&reply));
-            let error = status::of_reply(code, encoding, reply.whole().await?, &request.path);
+            let body = reply.whole().await.unwrap_or_default();
+            if code == StatusCode::UNAUTHORIZED && !std::mem::replace(&mut is_renewed, true) {
+                _ = timeout(self.deadline(), Box::pin(self.server.renew())).await;
+                continue;
+            }
+            let error = status::of_reply(code, encoding, body, &request.method, &request.path);
             let now = Instant::now();
             match pause.filter(|_| error.kind == ErrorKind::Unavailable) {
                 Some(pause) if now + pause <= *give_up.get_or_insert(now + PATIENCE) => {
@@ -143,12 +161,12 @@ impl Client {
     }
 
     async fn exchange(&self, request: &Request) -> ApiResult<Reply> {
-        let outgoing = request.outgoing()?;
-        let deadline = Instant::now() + DEADLINE;
-        let server = &self.server;
+        let outgoing = request.outgoing(self.deadline())?;
+        let deadline = Instant::now() + self.deadline() + request.lasts;
+        let login = self.server.login();
         // Passed by value, this large future would be stored twice.
-        let sending = pin!(async { server.pool.send(server.credentials.sign(outgoing).await?).await });
-        let (response, connection) = server.by(deadline, sending).await?;
+        let sending = pin!(async { self.pool(&login).send(login.credentials.sign(outgoing).await?).await });
+        let (response, connection) = self.by(deadline, sending).await?;
         let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
         let is_protobuf = header(CONTENT_TYPE).is_some_and(|value| value.starts_with(protobuf::MEDIA_TYPE));
         Ok(Reply {
@@ -156,28 +174,42 @@ impl Client {
             deadline,
             code: response.status(),
             retry_after: header(RETRY_AFTER).and_then(|value| value.parse().ok()).map(Duration::from_secs),
+            gzip: (header(CONTENT_ENCODING) == Some("gzip")).then(|| Box::new(GzDecoder::new(Vec::new()))),
             body: response.into_body(),
-            server: Rc::clone(server),
+            unread: Bytes::new(),
+            client: self.clone(),
             _connection: connection,
         })
     }
-}
 
-impl Server {
+    fn deadline(&self) -> Duration {
+        if self.is_for_election { ELECTION_DEADLINE } else { DEADLINE }
+    }
+
+    fn pool<'a>(&self, login: &'a Login) -> &'a Pool {
+        if self.is_for_election { &login.election } else { &login.shared }
+    }
+
     async fn by<T>(&self, deadline: Instant, step: impl Future<Output = Result<T, String>>) -> ApiResult<T> {
         let outcome = timeout_at(deadline, step).await.unwrap_or_else(|_| Err("no answer in time".into()));
         outcome.map_err(|cause| {
-            self.pool.drop_unpinged();
-            ApiError::new(ErrorKind::Unavailable, format!("API server {}: {cause}", self.url))
+            self.pool(&self.server.login()).drop_unpinged();
+            ApiError::new(ErrorKind::Unavailable, format!("API server {}: {cause}", self.server.url))
         })
     }
 }
 
 impl Reply {
     pub async fn chunk(&mut self) -> ApiResult<Option<Bytes>> {
-        let next = async { self.body.frame().await.transpose().map_err(|error| with_causes(&error)) };
-        let frame = self.server.by(self.deadline, next).await?;
-        Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
+        if self.unread.is_empty() {
+            let next = async { self.body.frame().await.transpose().map_err(|error| with_causes(&error)) };
+            let Some(frame) = self.client.by(self.deadline, next).await? else { return Ok(None) };
+            self.unread = frame.into_data().unwrap_or_default();
+        }
+        let Some(gzip) = &mut self.gzip else { return Ok(Some(std::mem::take(&mut self.unread))) };
+        let data = self.unread.split_to(self.unread.len().min(GZIP_AT_ONCE));
+        gzip.write_all(&data).and_then(|()| gzip.flush()).map_err(undecodable)?;
+        Ok(Some(std::mem::take(gzip.get_mut()).into()))
     }
 
     pub async fn whole(mut self) -> ApiResult<Bytes> {

@@ -1,7 +1,7 @@
 //! What a refusal by the API server means.
 
 use bytes::Bytes;
-use http::StatusCode;
+use http::{Method, StatusCode};
 use prost::Message;
 use serde::Deserialize;
 
@@ -46,9 +46,13 @@ struct Cause {
 }
 
 /// The body may be anything, as when a load balancer answers.
-pub fn of_reply(code: StatusCode, encoding: Encoding, body: Bytes, path: &str) -> ApiError {
+pub fn of_reply(code: StatusCode, encoding: Encoding, body: Bytes, method: &Method, path: &str) -> ApiError {
     let status = decode::unwrapped(encoding, body).and_then(|bytes| decode::either(encoding, &bytes));
-    let status = Status { code: code.as_u16().into(), ..status.unwrap_or_default() };
+    let mut status: Status = status.unwrap_or_default();
+    let is_gateways = std::mem::replace(&mut status.code, code.as_u16().into()) == 0;
+    if is_gateways && code == StatusCode::CONFLICT && method == Method::POST {
+        status.reason = "AlreadyExists".into();
+    }
     let path = path.split('?').next().unwrap_or_default();
     match status.error_kind() {
         ErrorKind::NotServed => {

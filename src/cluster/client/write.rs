@@ -5,7 +5,7 @@ use http::Method;
 use serde_json::{Map, Value, json};
 
 use super::decode::undecodable;
-use super::path::{api_path, resource_path};
+use super::path::{add_query, api_path, resource_path};
 use super::protobuf;
 use super::request::Request;
 use crate::cluster::backend::{Edit, Event, Permission};
@@ -99,7 +99,7 @@ pub fn lease(lease: &Lease) -> ApiResult<Request> {
 pub fn event(event: &Event) -> ApiResult<Request> {
     let Key { namespace, name } = &event.key;
     let last = format!("{:.0}", event.last);
-    let request = if event.count > 1 {
+    let request = if event.is_sent {
         let patch = json!({"count": event.count, "message": event.message, "lastTimestamp": last});
         Request::new(Method::PATCH, api_path(Kind::Event, namespace, Some(name))?).json(&patch)
     } else {
@@ -118,7 +118,7 @@ pub fn event(event: &Event) -> ApiResult<Request> {
             "lastTimestamp": last,
         }))
     };
-    Ok(Request { gives_way: true, ..request? })
+    Ok(Request { gives_way: !event.is_first_warning, ..request? })
 }
 
 pub fn access_review(permission: &Permission) -> ApiResult<Request> {
@@ -135,4 +135,31 @@ pub fn access_review(permission: &Permission) -> ApiResult<Request> {
             "name": permission.name,
         }},
     }))
+}
+
+/// The server authorizes a request before it reads the body, and these requests can change nothing. Only a 403 tells anything.
+pub fn trial(permission: &Permission) -> ApiResult<Request> {
+    let (kind, namespace) = (permission.kind, permission.namespace.as_deref().unwrap_or_default());
+    let name = permission.name.as_deref().unwrap_or("csi-provisioner-trial");
+    let one = || api_path(kind, permission.namespace.as_deref().unwrap_or("default"), Some(name));
+    let (method, mut path) = match permission.verb {
+        "create" => (Method::POST, api_path(kind, namespace, None)?),
+        "update" => (Method::PUT, one()?),
+        "patch" => (Method::PATCH, one()?),
+        // A deletion's options are its body, and override its query.
+        "delete" => {
+            let options = json!({"dryRun": ["All"], "preconditions": {"uid": "none"}});
+            return Request::new(Method::DELETE, one()?).json(&options);
+        }
+        "get" => return Ok(Request::new(Method::GET, one()?)),
+        verb => {
+            let mut path = api_path(kind, namespace, None)?;
+            add_query(&mut path, "fieldSelector", &format!("metadata.name={name}"));
+            add_query(&mut path, "watch", if verb == "watch" { "true" } else { "" });
+            add_query(&mut path, "timeoutSeconds", "1");
+            return Ok(Request { verb, ..Request::new(Method::GET, path) });
+        }
+    };
+    add_query(&mut path, "dryRun", "All");
+    Request::new(method, path).json(&[(); 0])
 }

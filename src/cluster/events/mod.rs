@@ -1,9 +1,10 @@
 //! Sends core/v1 events, behind the real work: one at a time while there is any, and a few at once after it.
 
 mod series;
+mod waiting;
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
+use std::rc::Rc;
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -11,6 +12,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tracing::debug;
 
 use self::series::{Correlator, Occurrence};
+use self::waiting::Waiting;
 use super::api::Api;
 use super::backend::Event;
 use super::{ApiResult, ErrorKind};
@@ -19,7 +21,6 @@ use crate::model::config::RetryDelays;
 use crate::runtime::metrics::METRICS;
 use crate::runtime::{Clock, Signal, backoff};
 
-const MOST_WAITING: usize = 25_000;
 /// How long an event gives way to attempts that are under way.
 const LONGEST_DEFERRAL: Duration = Duration::from_millis(200);
 const DELAYS: RetryDelays =
@@ -29,9 +30,10 @@ const TRIES: u32 = 15;
 const MOST_AT_ONCE: usize = 8;
 
 pub struct Recorder {
-    component: String,
+    component: Rc<str>,
     clock: Clock,
-    waiting: RefCell<VecDeque<(Instant, Occurrence)>>,
+    correlator: RefCell<Correlator>,
+    waiting: RefCell<Waiting>,
     sending: Cell<bool>,
     attempts: Cell<usize>,
     changed: Signal,
@@ -50,8 +52,8 @@ impl Drop for DeferEvents<'_> {
 
 impl Recorder {
     pub fn new(component: String, clock: Clock) -> Self {
-        let (waiting, sending, attempts, changed) = Default::default();
-        Self { component, clock, waiting, sending, attempts, changed }
+        let (correlator, waiting, sending, attempts, changed) = Default::default();
+        Self { component: component.into(), clock, correlator, waiting, sending, attempts, changed }
     }
 
     pub fn normal(&self, about: Reference, reason: &'static str, message: String) {
@@ -74,16 +76,31 @@ impl Recorder {
         message: String,
         component: Option<String>,
     ) {
-        let mut waiting = self.waiting.borrow_mut();
-        if waiting.len() == MOST_WAITING {
-            waiting.pop_front();
-            METRICS.dropped_events.inc();
-        }
+        let component = component.map_or_else(|| self.component.clone(), Into::into);
         let occurrence = Occurrence { about, is_warning, reason, message, component, at: (self.clock)() };
-        waiting.push_back((Instant::now(), occurrence));
-        if waiting.len() == 1 {
+        let Some(event) = self.correlator.borrow_mut().correlate(occurrence) else { return };
+        if self.is_empty() {
             self.changed.raise();
         }
+        let dropped = self.waiting.borrow_mut().push(event, Instant::now());
+        dropped.iter().for_each(|event| self.note_dropped(event));
+    }
+
+    /// A warning that nobody has seen must not silence its repeats.
+    fn note_dropped(&self, event: &Event) {
+        METRICS.dropped_events.inc();
+        if event.is_warning && !event.is_sent {
+            self.forget(&event.about);
+        }
+    }
+
+    /// The work on this object is done, so its events will have no repeats.
+    pub fn forget(&self, about: &Reference) {
+        self.correlator.borrow_mut().forget(about);
+    }
+
+    fn is_empty(&self) -> bool {
+        self.waiting.borrow().first().is_none()
     }
 
     pub fn defer(&self) -> DeferEvents<'_> {
@@ -92,58 +109,60 @@ impl Recorder {
     }
 
     pub async fn until_sent(&self) {
-        self.changed.until(|| self.waiting.borrow().is_empty() && !self.sending.get()).await;
+        self.changed.until(|| self.is_empty() && !self.sending.get()).await;
     }
 
     /// Never returns.
     pub async fn send(&self, api: &Api) {
-        let mut correlator = Correlator::default();
         loop {
-            let (since, occurrence) = self.changed.until_some(|| self.waiting.borrow_mut().pop_front()).await;
+            let since =
+                self.changed.until_some(|| self.waiting.borrow().first().map(|(since, _)| *since)).await;
             self.sending.set(true);
             if since.elapsed() < LONGEST_DEFERRAL {
                 _ = timeout_at(since + LONGEST_DEFERRAL, self.changed.until(|| self.attempts.get() == 0))
                     .await;
             }
-            let batch = self.batch_from(occurrence).into_iter();
-            let events = batch.filter_map(|occurrence| correlator.correlate(occurrence, &self.component));
-            let outcomes = join_all(events.map(|event| deliver(api, event))).await;
-            for error in outcomes.into_iter().filter_map(Result::err) {
-                debug!(%error, "An event could not be sent");
-                METRICS.dropped_events.inc();
-            }
+            join_all(self.next_batch().into_iter().map(async |mut event| {
+                if let Err(error) = deliver(api, &mut event).await {
+                    debug!(%error, "An event could not be sent");
+                    self.note_dropped(&event);
+                }
+            }))
+            .await;
             self.sending.set(false);
-            if self.waiting.borrow().is_empty() {
-                self.waiting.borrow_mut().shrink_to(16);
+            if self.is_empty() {
                 self.changed.raise();
             }
         }
     }
 
     /// It ends before a second event about one object, which keeps each object's events in order.
-    fn batch_from(&self, first: Occurrence) -> Vec<Occurrence> {
-        let (mut batch, waiting) = (vec![first], &mut *self.waiting.borrow_mut());
-        while self.attempts.get() == 0 && batch.len() < MOST_AT_ONCE {
-            let is_new = |about: &Reference| batch.iter().all(|each| each.about.name != about.name);
-            let Some((_, next)) = waiting.pop_front_if(|(_, next)| is_new(&next.about)) else { break };
+    fn next_batch(&self) -> Vec<Event> {
+        let (mut batch, most) =
+            (Vec::<Event>::new(), if self.attempts.get() == 0 { MOST_AT_ONCE } else { 1 });
+        while let Some(next) = self
+            .waiting
+            .borrow_mut()
+            .pop_if(|next| batch.len() < most && batch.iter().all(|each| each.about.name != next.about.name))
+        {
             batch.push(next);
         }
         batch
     }
 }
 
-async fn deliver(api: &Api, mut event: Event) -> ApiResult<()> {
+async fn deliver(api: &Api, event: &mut Event) -> ApiResult<()> {
     let mut failures = 0;
     loop {
-        let Err(error) = api.put_event(&event).await else { return Ok(()) };
+        let Err(error) = api.put_event(event).await else { return Ok(()) };
         match error.kind {
             ErrorKind::AlreadyExists => return Ok(()),
             // The event has expired, or was never stored.
-            ErrorKind::NotFound if event.count > 1 => event.count = 1,
+            ErrorKind::NotFound | ErrorKind::NotServed if event.is_sent => event.is_sent = false,
             // Some drivers' roles allow no patch, so a repeat becomes an event of its own.
-            ErrorKind::Forbidden if event.count > 1 => {
+            ErrorKind::Forbidden if event.is_sent => {
                 event.key.name += &format!("-{}", event.count);
-                event.count = 1;
+                (event.count, event.is_sent) = (1, false);
             }
             ErrorKind::Unavailable if failures < TRIES => {
                 sleep(backoff(DELAYS, failures)).await;
@@ -161,15 +180,56 @@ mod tests {
     use super::*;
 
     fn next_batch(recorder: &Recorder) -> Vec<String> {
-        let (_, first) = recorder.waiting.borrow_mut().pop_front().unwrap();
-        recorder.batch_from(first).into_iter().map(|each| each.about.name).collect()
+        recorder.next_batch().into_iter().map(|each| each.about.name).collect()
+    }
+
+    fn about(name: impl ToString) -> Reference {
+        Reference { name: name.to_string(), ..Reference::default() }
+    }
+
+    fn drain(recorder: &Recorder) -> Vec<Event> {
+        std::iter::from_fn(|| recorder.waiting.borrow_mut().pop_if(|_| true)).collect()
+    }
+
+    #[test]
+    fn first_warnings_go_first_and_waiting_repeats_merge() {
+        let recorder = Recorder::new("us".into(), Timestamp::now);
+        let warn = |name, message: &str| recorder.warning(about(name), "R", message.into());
+        ["a", "b"].into_iter().for_each(|message| warn("old", message));
+        drain(&recorder);
+        warn("old", "a");
+        recorder.normal(about("new"), "R", "normal".into());
+        ["x", "y", "x"].into_iter().for_each(|message| warn("new", message));
+        let sent = Vec::from_iter(
+            drain(&recorder).iter().map(|it| format!("{} {} {}", it.message, it.count, it.is_sent)),
+        );
+        assert_eq!(sent, ["x 2 false", "normal 1 false", "y 1 false", "a 2 true"]);
+    }
+
+    #[test]
+    fn a_flood_is_bounded_and_drops_no_first_warning_for_other_events() {
+        let recorder = Recorder::new("us".into(), Timestamp::now);
+        (0..5000).for_each(|name| recorder.normal(about(name), "R", "x".repeat(5000)));
+        recorder.warning(about("late"), "R", "x".repeat(5000));
+        let sent = drain(&recorder);
+        assert!((3000..4096).contains(&sent.len()) && sent[0].about.name == "late", "{}", sent.len());
+    }
+
+    #[test]
+    fn a_warning_that_was_dropped_is_told_at_its_next_repeat() {
+        let recorder = Recorder::new("us".into(), Timestamp::now);
+        let warn_all = || (0..5000).for_each(|name| recorder.warning(about(name), "R", "x".repeat(5000)));
+        warn_all();
+        let first = drain(&recorder).len();
+        warn_all();
+        assert_eq!((first < 5000, first + drain(&recorder).len()), (true, 5000));
     }
 
     #[test]
     fn events_go_together_only_when_no_work_waits_and_never_two_of_one_object() {
         let recorder = Recorder::new("us".into(), Timestamp::now);
-        for name in "abcbdefghijkl".chars() {
-            recorder.normal(Reference { name: name.into(), ..Reference::default() }, "R", String::new());
+        for (index, name) in "abcbdefghijkl".char_indices() {
+            recorder.normal(about(name), "R", index.to_string());
         }
         let work = recorder.defer();
         assert_eq!(next_batch(&recorder).concat(), "a");

@@ -1,6 +1,7 @@
-//! Turns what happened into events: repeats raise a count, and a noisy object is throttled.
+//! Turns what happened into events: repeats raise a count and are seldom sent, and a noisy object is throttled.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use k8s_openapi::jiff::Timestamp;
 
@@ -10,10 +11,12 @@ use crate::model::{Key, Reference};
 
 const BURST: f64 = 25.0;
 const SECONDS_PER_FURTHER_EVENT: f64 = 300.0;
+/// A repeat tells nothing new, and is sent only to keep its event from looking old, or expiring.
+const SECONDS_BETWEEN_REPEATS: i64 = 600;
 /// From this many different messages on, they share one event.
 const DISTINCT_MESSAGES: usize = 10;
 const SECONDS_REMEMBERED: i64 = 600;
-const HISTORIES_PER_GENERATION: usize = 2048;
+const OBJECTS_PER_GENERATION: usize = 10_000;
 const LONGEST_MESSAGE: usize = 4096;
 
 pub struct Occurrence {
@@ -21,8 +24,7 @@ pub struct Occurrence {
     pub is_warning: bool,
     pub reason: &'static str,
     pub message: String,
-    /// In place of the sidecar's own name.
-    pub component: Option<String>,
+    pub component: Rc<str>,
     pub at: Timestamp,
 }
 
@@ -30,31 +32,51 @@ struct Series {
     message: u64,
     first: Timestamp,
     count: u32,
+    sent_second: i64,
 }
 
 /// All that is known of one object and reason.
 struct History {
+    reason: &'static str,
+    is_warning: bool,
     tokens: f64,
-    last: Timestamp,
+    last_second: i64,
+    /// A digest of the message that was last sent.
+    last_sent: u64,
     series: Vec<Series>,
 }
 
-/// Holds digests only, and forgets the histories that have been quiet for longest.
+/// Holds digests only, and forgets the objects that have been quiet for longest.
 #[derive(Default)]
 pub struct Correlator {
-    recent: BTreeMap<u64, History>,
-    older: BTreeMap<u64, History>,
+    recent: BTreeMap<u64, Vec<History>>,
+    older: BTreeMap<u64, Vec<History>>,
 }
 
 impl Correlator {
-    /// `None` if the object has had its share of events.
-    pub fn correlate(&mut self, occurrence: Occurrence, component: &str) -> Option<Event> {
-        let Occurrence { about, is_warning, reason, mut message, at, .. } = occurrence;
+    /// `None` if it is only counted: it tells nothing new, or the object has had its share of events.
+    pub fn correlate(&mut self, occurrence: Occurrence) -> Option<Event> {
+        let Occurrence { about, is_warning, reason, mut message, component, at } = occurrence;
         message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
-        let history = self.history(digest((&about.uid, &about.name, reason, is_warning)), at);
-        let quiet = (at.as_second() - history.last.as_second()).max(0);
+        message.shrink_to_fit();
+        let (histories, now) = (self.histories(&about), at.as_second());
+        let is_first_warning = is_warning && !histories.iter().any(|history| history.is_warning);
+        let is_ours = |history: &History| (history.reason, history.is_warning) == (reason, is_warning);
+        if !histories.iter().any(is_ours) {
+            histories.reserve_exact(1);
+            histories.push(History {
+                reason,
+                is_warning,
+                tokens: BURST,
+                last_second: now,
+                last_sent: 0,
+                series: Vec::new(),
+            });
+        }
+        let history = histories.iter_mut().find(|history| is_ours(history))?;
+        let quiet = (now - history.last_second).max(0);
         history.tokens = (history.tokens + quiet as f64 / SECONDS_PER_FURTHER_EVENT).min(BURST);
-        history.last = at;
+        history.last_second = now;
         if quiet > SECONDS_REMEMBERED && history.series.len() == DISTINCT_MESSAGES {
             history.series.clear();
         }
@@ -65,35 +87,58 @@ impl Correlator {
         let index = index.min(DISTINCT_MESSAGES - 1);
         if index == history.series.len() {
             history.series.reserve_exact(1);
-            history.series.push(Series { message: digest, first: at, count: 0 });
+            history.series.push(Series { message: digest, first: at, count: 0, sent_second: now });
         }
         if index == DISTINCT_MESSAGES - 1 {
             message.insert_str(0, "(combined from similar events): ");
         }
         let series = history.series.get_mut(index)?;
         // A new cause is always told, and there are only so many before they are combined.
-        let is_news = series.count == 0;
+        let is_sent = series.count > 0;
         series.count = series.count.saturating_add(1);
-        if history.tokens < 1.0 && !is_news {
+        let is_repeat =
+            history.last_sent == digest && (now - series.sent_second).abs() < SECONDS_BETWEEN_REPEATS;
+        if is_sent && (is_repeat || history.tokens < 1.0) {
             return None;
         }
-        history.tokens = (history.tokens - 1.0).max(0.0);
+        (history.tokens, history.last_sent, series.sent_second) =
+            ((history.tokens - 1.0).max(0.0), digest, now);
 
         let stem = about.name.get(..about.name.floor_char_boundary(200))?.trim_end_matches(['.', '-']);
         let name = format!("{stem}.{:x}{:04x}", series.first.as_nanosecond(), series.message as u16);
         let namespace = if about.namespace.is_empty() { "default" } else { &about.namespace };
-        let component = occurrence.component.unwrap_or_else(|| component.into());
         let (key, count, first) = (Key::new(namespace, name), series.count, series.first);
-        Some(Event { key, about, is_warning, reason, message, component, count, first, last: at })
+        Some(Event {
+            key,
+            about,
+            is_warning,
+            reason,
+            message,
+            component,
+            is_sent,
+            is_first_warning,
+            count,
+            first,
+            last: at,
+        })
     }
 
-    fn history(&mut self, key: u64, now: Timestamp) -> &mut History {
-        if self.recent.len() >= HISTORIES_PER_GENERATION && !self.recent.contains_key(&key) {
+    pub fn forget(&mut self, about: &Reference) {
+        self.recent.remove(&identity(about));
+        self.older.remove(&identity(about));
+    }
+
+    fn histories(&mut self, about: &Reference) -> &mut Vec<History> {
+        let key = identity(about);
+        if self.recent.len() >= OBJECTS_PER_GENERATION && !self.recent.contains_key(&key) {
             self.older = std::mem::take(&mut self.recent);
         }
-        let fresh = History { tokens: BURST, last: now, series: Vec::new() };
-        self.recent.entry(key).or_insert_with(|| self.older.remove(&key).unwrap_or(fresh))
+        self.recent.entry(key).or_insert_with(|| self.older.remove(&key).unwrap_or_default())
     }
+}
+
+fn identity(about: &Reference) -> u64 {
+    digest((&about.uid, &about.name))
 }
 
 #[cfg(test)]
@@ -103,18 +148,32 @@ mod tests {
     fn say(correlator: &mut Correlator, message: &str, second: i64) -> Option<Event> {
         let about = Reference { name: "data".into(), uid: "1".into(), ..Reference::default() };
         let at = Timestamp::from_second(second).unwrap();
-        let occurrence =
-            Occurrence { about, is_warning: true, reason: "R", message: message.into(), component: None, at };
-        correlator.correlate(occurrence, "us")
+        let occurrence = Occurrence {
+            about,
+            is_warning: true,
+            reason: "R",
+            message: message.into(),
+            component: "us".into(),
+            at,
+        };
+        correlator.correlate(occurrence)
     }
 
     #[test]
-    fn repeats_count_up_and_are_throttled_but_news_is_not() {
+    fn a_repeat_is_counted_and_seldom_sent() {
         let mut correlator = Correlator::default();
-        let sent: Vec<Event> = (0..40).filter_map(|second| say(&mut correlator, "same", second)).collect();
-        assert_eq!((sent.len(), sent[24].count, &sent[24].key), (25, 25, &sent[0].key));
+        let sent = Vec::from_iter((0..700).filter_map(|second| say(&mut correlator, "same", second)));
+        let facts = Vec::from_iter(sent.iter().map(|it| (it.count, it.is_sent, it.is_first_warning)));
+        assert_eq!((facts, &sent[1].key), (vec![(1, false, true), (601, true, false)], &sent[0].key));
+    }
+
+    #[test]
+    fn a_cause_that_comes_back_is_throttled_but_news_is_not() {
+        let mut correlator = Correlator::default();
+        let sent = (0..40).filter_map(|second| say(&mut correlator, ["a", "b"][second % 2], second as i64));
+        assert_eq!(sent.count(), 25);
         assert_eq!(say(&mut correlator, "other", 41).unwrap().count, 1);
-        assert_eq!(say(&mut correlator, "same", 400).unwrap().count, 41);
+        assert_eq!(say(&mut correlator, "a", 400).unwrap().count, 21);
     }
 
     #[test]

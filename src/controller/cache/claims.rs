@@ -7,9 +7,25 @@ use tokio::time::Instant;
 
 use super::Table;
 use crate::model::Reason;
-use crate::model::{Claim, names};
+use crate::model::{Claim, Map, digest, names};
 use crate::plan::ownership::Ownership;
 use crate::plan::source::{self, Source};
+
+/// The annotations that are read of every claim. A template may read any other.
+const ALWAYS_READ: [&str; 6] = [
+    names::STORAGE_PROVISIONER,
+    names::BETA_STORAGE_PROVISIONER,
+    names::BETA_STORAGE_CLASS,
+    names::SELECTED_NODE,
+    names::ALPHA_SELECTED_NODE,
+    names::MIGRATED_TO,
+];
+/// Past this, a digest stands for the others, under a key that no annotation can have.
+const MOST_ANNOTATION_BYTES: usize = 2048;
+const DIGEST_KEY: &str = "";
+/// Longer than any name, so that what is cut names nothing, as before.
+const LONGEST_NAME: usize = 512;
+const ACCESS_MODES: usize = 4;
 
 pub struct CachedClaim {
     pub claim: Rc<Claim>,
@@ -43,10 +59,38 @@ fn source_in_use(claim: &Claim) -> Option<Source> {
 fn slimmed(mut claim: Claim) -> Rc<Claim> {
     claim.metadata.labels.clear();
     claim.metadata.finalizers = Vec::new();
-    claim.metadata.annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
+    bound_annotations(&mut claim.metadata.annotations);
+    claim.spec.resources.requests.retain(|amount| amount.resource == "storage");
+    // The API server takes any number of repeats, and a source's names at any length.
+    if claim.spec.access_modes.len() > ACCESS_MODES {
+        claim.spec.access_modes = Vec::from_iter(BTreeSet::from_iter(claim.spec.access_modes));
+    }
+    for source in [&mut claim.spec.data_source, &mut claim.spec.data_source_ref].into_iter().flatten() {
+        for text in [&mut source.api_group, &mut source.kind, &mut source.name, &mut source.namespace] {
+            *text = cut(text);
+        }
+    }
     claim.spec.access_modes.shrink_to_fit();
     claim.spec.resources.requests.shrink_to_fit();
     Rc::new(claim)
+}
+
+fn cut(name: &str) -> String {
+    name.chars().take(LONGEST_NAME).collect()
+}
+
+fn bound_annotations(annotations: &mut Map) {
+    annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
+    let bytes = annotations.iter().map(|(key, value)| size_of::<[String; 2]>() + key.len() + value.len());
+    if bytes.sum::<usize>() > MOST_ANNOTATION_BYTES {
+        let kept =
+            ALWAYS_READ.into_iter().filter_map(|key| Some((key.to_owned(), cut(annotations.get(key)?))));
+        *annotations = kept.chain([(DIGEST_KEY.into(), digest(&*annotations).to_string())]).collect();
+    }
+}
+
+pub fn has_all_annotations(claim: &Claim) -> bool {
+    claim.metadata.annotation(DIGEST_KEY).is_none()
 }
 
 fn decides_alike(old: &Claim, new: &Claim) -> bool {
@@ -137,5 +181,26 @@ impl Claims {
 
     pub fn rows(&self) -> impl Iterator<Item = &CachedClaim> {
         self.rows.iter().map(|(_, row)| row)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use prost::Message;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn no_field_that_a_tenant_can_inflate_is_kept_whole() {
+        let long = "x".repeat(100_000);
+        let source = json!({"apiGroup": long, "kind": long, "name": long});
+        let claim = json!({
+            "metadata": {"annotations": {names::SELECTED_NODE: long, "notes": long}},
+            "spec": {"accessModes": vec!["ReadWriteOnce"; 10_000], "dataSource": source, "dataSourceRef": source},
+        });
+        let claim = slimmed(serde_json::from_value(claim).unwrap());
+        assert!(claim.encoded_len() < 4096, "{} bytes", claim.encoded_len());
+        assert_eq!(claim.spec.access_modes, ["ReadWriteOnce"]);
     }
 }

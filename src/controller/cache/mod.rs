@@ -7,7 +7,7 @@ mod volumes;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-pub use claims::CachedClaim;
+pub use claims::{CachedClaim, has_all_annotations};
 pub use nodes::Nodes;
 pub use volumes::Attachments;
 

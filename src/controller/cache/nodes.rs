@@ -2,11 +2,11 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 
 use super::Table;
-use crate::model::Map;
-use crate::plan::topology::{self, Segment, Segments};
+use crate::model::{Map, digest};
+use crate::plan::topology::{self, Segment, Segments, TopologyRequirement};
 
 type Keys = Rc<[String]>;
 
@@ -20,6 +20,8 @@ pub struct Nodes {
     kept_labels: BTreeSet<String>,
     /// Shared by all requests until a node changes.
     clusters: RefCell<BTreeMap<Vec<String>, Segments>>,
+    /// The lists of segments that requests hold, by their digest.
+    in_use: BTreeMap<u64, Weak<[Segment]>>,
 }
 
 impl Nodes {
@@ -82,6 +84,21 @@ impl Nodes {
         any
     }
 
+    /// A class's allowed topologies are expanded for each claim, and may be as many as the nodes.
+    pub fn share(&mut self, placement: TopologyRequirement) -> TopologyRequirement {
+        let TopologyRequirement { requisite, first } = placement;
+        if Rc::strong_count(&requisite) > 1 {
+            return TopologyRequirement { requisite, first };
+        }
+        self.in_use.retain(|_, list| list.strong_count() > 0);
+        let equal =
+            self.in_use.entry(digest(&requisite)).or_insert_with(|| Rc::downgrade(&requisite)).upgrade();
+        TopologyRequirement {
+            requisite: equal.filter(|equal| *equal == requisite).unwrap_or(requisite),
+            first,
+        }
+    }
+
     /// Both the Node and its CSINode are there.
     pub fn is_complete(&self, name: &str) -> bool {
         self.labels.get(name).is_some() && self.csi_nodes.get(name).is_some()
@@ -95,6 +112,10 @@ impl Nodes {
 }
 
 fn project(labels: &Segment, keys: &[String]) -> Option<Segment> {
+    // A node that comes or goes makes a new list, which then shares the other nodes' segments with the old.
+    if labels.iter().map(|(label, _)| label).eq(keys) {
+        return Some(labels.clone());
+    }
     keys.iter().map(|key| labels.iter().find(|(label, _)| label == key).cloned()).collect()
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use super::Table;
-use crate::model::{Attachment, Pv, digest, names};
+use crate::model::{Attachment, Pv, Reference, digest, names};
 use crate::plan::deletion::{self, Action};
 use crate::plan::handle::VolumeHandle;
 use crate::plan::ownership::Ownership;
@@ -20,9 +20,11 @@ pub struct Volumes {
     kept: BTreeMap<u64, Kept>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, PartialEq)]
 struct Due {
     action: Action,
+    /// The `claimRef` of a PV that is to be deleted.
+    claim: Option<Rc<Reference>>,
     /// A digest of what the action depends on, so that correcting the PV has it tried again.
     inputs: u64,
 }
@@ -64,9 +66,15 @@ impl Volumes {
         let zones = Vec::from_iter(meta.labels.iter().filter(|(key, _)| key.ends_with("kubernetes.io/zone")));
         let due = action.map(|action| Due {
             action,
+            claim: volume
+                .spec
+                .claim_ref
+                .as_ref()
+                .filter(|_| action == Action::Delete)
+                .map(|claim| Rc::new(claim.clone())),
             inputs: digest((&meta.uid, secret, zones, volume.class_name(), volume.claim_uid())),
         });
-        self.actions.set(&volume.metadata.name, due) != due
+        self.actions.set(&volume.metadata.name, due.clone()) != due
     }
 
     /// Says whether the PV had an action.
@@ -106,6 +114,10 @@ impl Volumes {
 
     pub fn action(&self, name: &str) -> Option<Action> {
         self.actions.get(name).map(|due| due.action)
+    }
+
+    pub fn released_by(&self, name: &str) -> Option<Rc<Reference>> {
+        self.actions.get(name)?.claim.clone()
     }
 
     pub fn with_actions(&self) -> Vec<Rc<str>> {

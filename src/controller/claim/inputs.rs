@@ -3,12 +3,13 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::{NOT_BY_THIS_CLASS, NOT_OURS, SERVED, Uid, source};
+use super::{NOT_BY_THIS_CLASS, NOT_OURS, OVERTAKEN, SERVED, Uid, source};
 use crate::cluster::ErrorKind;
 use crate::cluster::watcher::Watcher;
-use crate::controller::context::{Context, FoundPvs, Trigger, Wait};
+use crate::controller::cache::has_all_annotations;
+use crate::controller::context::{self, Context, FoundPvs, Trigger, Wait};
 use crate::driver::Connection;
-use crate::model::{AttributesClass, Claim, Class, Key, Map, Pv, Reason, Secret, digest};
+use crate::model::{AttributesClass, Claim, Class, Key, Map, Meta, Pv, Reason, Secret, digest};
 use crate::plan::handle::VolumeHandle;
 use crate::plan::intent::{Intent, Parameters};
 use crate::plan::ownership::assigned_node;
@@ -104,7 +105,7 @@ pub async fn prepare(
     purpose: Purpose,
 ) -> Result<Prepared, Wait> {
     let class = cx.clients.ownership.translate(class)?;
-    reads_annotations(cx, uid, &class);
+    let metadata = for_templates(cx, uid, claim, &class).await?;
     let mut intent = Intent::draft(&cx.clients.config, &cx.clients.capabilities, claim, &class)?;
     if let DataSource::From(from) = data_source {
         let (data_source, checked) = source::read(cx, uid, claim, from).await?;
@@ -116,20 +117,36 @@ pub async fn prepare(
     if intent.topology {
         intent.placement = place(cx, uid, &intent, &class)?;
     }
-    intent.secrets = secrets::resolve(&class.parameters, &intent.volume, &claim.metadata)?;
+    intent.secrets =
+        secrets::resolve(&class.parameters, &intent.volume, metadata.as_ref().unwrap_or(&claim.metadata))?;
     let (secret, parameters) = secret_and_parameters(cx, &intent, &class).await?;
     intent.digest = intent.request_digest(&parameters);
     let cautions = cautions(cx, claim, &class, &intent);
     Ok(Prepared { intent, parameters, secret, cautions })
 }
 
-/// Whether the class has a template that does. If so, a change to them wakes the claim.
-pub fn reads_annotations(cx: &Context, uid: &Uid, class: &Class) -> bool {
-    let reads = class.parameters.values().any(|value| value.contains("${pvc.annotations"));
-    if reads {
-        cx.claims.wake_on(uid, Trigger::Annotations(digest(uid)));
+/// The claim's metadata with all its annotations, if the class has a template that reads any. A change to them then
+/// wakes the claim.
+pub async fn for_templates(
+    cx: &Context,
+    uid: &Uid,
+    claim: &Claim,
+    class: &Class,
+) -> Result<Option<Meta>, Wait> {
+    if !class.parameters.values().any(|value| value.contains("${pvc.annotations")) {
+        return Ok(None);
     }
-    reads
+    cx.claims.wake_on(uid, Trigger::Annotations(digest(uid)));
+    if !has_all_annotations(claim) {
+        let read = cx.clients.extra_api.get::<Claim>(&claim.metadata.key()).await;
+        let whole = read.map_err(|error| Wait::api("cannot read the claim", &error))?;
+        return whole
+            .map(|whole| whole.metadata)
+            .filter(|whole| whole.uid == **uid)
+            .map(Some)
+            .ok_or(OVERTAKEN);
+    }
+    Ok(Some(claim.metadata.clone()))
 }
 
 fn place(
@@ -160,7 +177,7 @@ fn place(
     if placed.is_err() && intent.node.is_none() {
         cx.claims.wake_on(uid, Trigger::AnyNode);
     }
-    Ok(placed?)
+    Ok(placed?.map(|placement| cx.cache.borrow_mut().nodes.share(placement)))
 }
 
 fn cautions(cx: &Context, claim: &Claim, class: &Class, intent: &Intent) -> Vec<String> {
@@ -194,8 +211,11 @@ pub async fn secret_and_parameters(
 
 pub async fn secret(cx: &Context, intent: &Intent) -> Result<Secret, Wait> {
     let Some(reference) = &intent.secrets.provisioner else { return Ok(Secret::default()) };
-    let reason = |kind| if kind == ErrorKind::Unavailable { Reason::Api } else { Reason::Secret };
-    cx.clients.api.secret(reference).await.map_err(|error| Wait::polled(reason(error.kind), error))
+    let read = context::secrets::read(cx, &intent.claim_uid.as_str().into(), reference).await;
+    read.map_err(|error| match error.kind {
+        ErrorKind::Unavailable => Wait::polled(Reason::Api, error),
+        _ => Wait::failed(Reason::Secret, error),
+    })
 }
 
 pub async fn parameters(cx: &Context, intent: &Intent, class: &Class) -> Result<Parameters, Wait> {
@@ -224,7 +244,7 @@ pub async fn reclaim_policy(cx: &Context, intent: &Intent, is_quick: bool) -> Re
     let class = match is_quick {
         true => cx.cache.borrow().classes.get(&intent.class),
         false => {
-            let read = cx.clients.api.get::<Class>(&Key::global(&intent.class)).await;
+            let read = cx.clients.extra_api.get::<Class>(&Key::global(&intent.class)).await;
             read.map_err(|error| Wait::api("cannot read the storageclass", &error))?.map(Rc::new)
         }
     };
@@ -239,12 +259,12 @@ pub fn class(cx: &Context, uid: &Uid, name: &str) -> Result<Option<Rc<Class>>, W
 
 /// The claim that has the intent's claim's name, whatever its UID.
 pub async fn fresh_claim(cx: &Context, intent: &Intent) -> Result<Option<Claim>, Wait> {
-    cx.clients.api.get(&intent.claim).await.map_err(|error| Wait::api("cannot read the claim", &error))
+    cx.clients.extra_api.get(&intent.claim).await.map_err(|error| Wait::api("cannot read the claim", &error))
 }
 
 pub async fn fresh_pv(cx: &Context, uid: &Uid, name: &str) -> Result<Option<Pv>, Wait> {
     cx.claims.wake_on(uid, Trigger::PvDeleted(digest(name)));
-    let read = cx.clients.api.get(&Key::global(name)).await;
+    let read = cx.clients.extra_api.get(&Key::global(name)).await;
     read.map_err(|error| Wait::api(format_args!("cannot tell whether the PV {name} exists"), &error))
 }
 

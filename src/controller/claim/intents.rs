@@ -230,9 +230,9 @@ pub async fn difference(
         None => {}
     }
     // A template can take the Secret's name from the claim's annotations.
-    if let Some(class) =
-        class.as_ref().filter(|it| !is_gone_back_to && inputs::reads_annotations(cx, uid, it))
-        && secrets::resolve(&class.parameters, &intent.volume, &claim.metadata)
+    if let Some(class) = class.as_ref().filter(|_| !is_gone_back_to)
+        && let Some(metadata) = inputs::for_templates(cx, uid, &claim, class).await?
+        && secrets::resolve(&class.parameters, &intent.volume, &metadata)
             .is_ok_and(|now| now != intent.secrets)
     {
         return Ok(Some(Difference::Secrets));

@@ -152,6 +152,16 @@ async fn check(cx: &Context, uid: &Uid, state: &mut State) -> Step {
         Plan::Reschedule { node, cause } => return Ok(Stage::Reschedule { node, cause }),
         Plan::Request(prepared) => prepared,
     };
+    if cx.clients.driver_rate.is_some() {
+        cx.pace_driver().await?;
+        let (claim_now, class_now) = inputs::claim_and_class(cx, uid)?;
+        if class_now != class
+            || claim_now.spec != claim.spec
+            || claim_now.selected_node() != claim.selected_node()
+        {
+            return Err(OVERTAKEN);
+        }
+    }
     prepared.cautions.iter().for_each(|caution| report::caution(cx, &prepared.intent, caution));
     Ok(Stage::Record(intents::open(cx, uid, *prepared, class, &mut state.requests).await?))
 }
@@ -213,6 +223,9 @@ async fn plan(
 /// cannot be sent.
 async fn recover(cx: &Context, uid: &Uid, id: &IntentId, requests: &mut Requests) -> Step {
     inputs::listed(cx, uid, &cx.watchers.claims)?;
+    if cx.journal.get(id).is_some_and(|record| record.status.parked.is_none()) {
+        cx.pace_driver().await?;
+    }
     let Some(record) = cx.journal.get(id) else { return Ok(Stage::Check) };
     if let Some(pv) = intents::saved_pv(cx, uid, &record, requests).await? {
         intents::conclude(cx, &record, Some(&pv));
@@ -275,7 +288,7 @@ async fn create(cx: &Context, uid: &Uid, request: &Rc<Request>, requests: &mut R
     request.calls.set(request.calls.get().saturating_add(1));
     let secret = request.secret.borrow().clone();
     let outcome =
-        connection.create_volume(intent.request(&request.parameters), &secret, intent.in_tree).await;
+        connection.create_volume(&|| intent.request(&request.parameters), &secret, intent.in_tree).await;
 
     let was_in_progress = is_repeat || cx.journal.get(&request.id).is_some_and(|it| it.status.sent_by_other);
     let is_break = match &outcome {
@@ -317,6 +330,7 @@ async fn refused(
             return Ok(Stage::Check);
         }
         if let Some(earlier) = intents::go_back(cx, uid, request, was_in_progress, requests).await {
+            cx.pace_driver().await?;
             return Ok(Stage::Record(earlier));
         }
     }
@@ -359,7 +373,13 @@ async fn finish(cx: &Context, uid: &Uid, returned: &Rc<Returned>, began: Instant
     // Read ahead, so that no request comes between the read of the claim and the saving of its PV.
     let is_claim_gone = cx.history.borrow().saw_claim_deleted(uid);
     let policy = if is_claim_gone { None } else { Some(inputs::reclaim_policy(cx, intent, is_quick).await?) };
+    let is_paced = returned.is_paced.take() || cx.clients.driver_rate.is_none();
     let decision = returned::decide(cx, uid, returned, is_quick).await?;
+    if !is_paced && returned::may_call_driver(cx, &decision) {
+        cx.pace_driver().await?;
+        returned.is_paced.set(true);
+        return Ok(Stage::Finish(returned.clone()));
+    }
     let (closing, end) = match decision {
         Decision::Save => {
             let policy = policy.ok_or(OVERTAKEN)?;

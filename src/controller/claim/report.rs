@@ -134,6 +134,7 @@ pub fn provisioned(cx: &Context, intent: &Rc<Intent>, pv: &Pv, began: Instant) {
         "ProvisioningSucceeded",
         format!("Successfully provisioned volume {name}"),
     );
+    cx.clients.events.forget(&subject.reference());
     if ownership.node.is_some() && pv.affinity_terms().is_none() {
         let message = format!(
             "the PV {name} has no node affinity, so any node may take its deletion on and the volume may leak; the \

@@ -35,6 +35,8 @@ pub struct Returned {
     pub is_kept: Cell<bool>,
     /// A DeleteVolume may have succeeded.
     pub may_be_deleted: Cell<bool>,
+    /// `--driver-qps` allows a call, and nothing has been decided since.
+    pub is_paced: Cell<bool>,
     /// Since when only a gap in the history has stood in the way.
     gap_since: Cell<Option<Instant>>,
 }
@@ -42,7 +44,7 @@ pub struct Returned {
 impl Returned {
     pub fn new(request: &Rc<Request>, volume: CreatedVolume, is_quick: bool) -> Rc<Self> {
         let (request, is_quick) = (request.clone(), Cell::new(is_quick));
-        let (is_name_taken, may_have_pv, is_kept, may_be_deleted, gap_since) = Default::default();
+        let (is_name_taken, may_have_pv, is_kept, may_be_deleted, is_paced, gap_since) = Default::default();
         Rc::new(Self {
             request,
             volume,
@@ -51,6 +53,7 @@ impl Returned {
             may_have_pv,
             is_kept,
             may_be_deleted,
+            is_paced,
             gap_since,
         })
     }
@@ -141,6 +144,11 @@ pub async fn promote(cx: &Context, uid: &Uid, returned: &Returned, pv: &Pv) -> R
         }
     }
     Ok(closing)
+}
+
+pub fn may_call_driver(cx: &Context, decision: &Decision) -> bool {
+    matches!(decision, Decision::DeleteRejected(_))
+        || matches!(decision, Decision::Promote(_)) && !may_patch(cx)
 }
 
 fn may_patch(cx: &Context) -> bool {

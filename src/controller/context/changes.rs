@@ -50,7 +50,8 @@ fn set_claim(cx: &Context, uid: Rc<str>, claim: Option<Claim>) {
         cx.notify(Trigger::Annotations(digest(&uid)));
     }
     if change.needs_attempt {
-        cx.claims.wake(uid);
+        let claim = cx.wanted_claim(&uid);
+        cx.claims.wake_in(claim.as_ref().map_or("", |claim| &claim.metadata.namespace), uid);
     }
 }
 
@@ -60,7 +61,8 @@ pub(super) fn apply_volume(cx: &Context, update: Update<Pv>) {
         Update::Put(volume) => {
             let may_patch = !cx.clients.permissions.lacks("patch", Kind::Pv);
             if cx.cache.borrow_mut().volumes.put(&volume, &cx.clients.ownership, may_patch) {
-                cx.volumes.wake(volume.metadata.name.into());
+                let namespace = volume.spec.claim_ref.as_ref().map_or("", |claim| &claim.namespace);
+                cx.volumes.wake_in(namespace, volume.metadata.name.into());
             }
         }
         Update::Deleted(volume) => remove_volume(cx, &volume),

@@ -15,13 +15,18 @@ use crate::model::config::Config;
 use crate::model::{Kind, Reason};
 use crate::plan::intent::{Intent, claim_reference};
 use crate::plan::ownership::Ownership;
-use crate::runtime::Clock;
 use crate::runtime::health::Health;
 use crate::runtime::metrics::METRICS;
+use crate::runtime::{Bucket, Clock};
 
 pub struct Clients {
     pub config: Rc<Config>,
     pub api: Api,
+    /// For the requests that the Go sidecar does not make: the journal's, and the reads that guard a volume. They have
+    /// a budget of their own at the same rate, so that a rate limit slows us no more than it.
+    pub extra_api: Api,
+    /// `--driver-qps`.
+    pub driver_rate: Option<Bucket>,
     pub driver: Rc<Driver>,
     pub health: Rc<Health>,
     pub clock: Clock,
@@ -59,6 +64,8 @@ impl Clients {
                 config.node_name(),
                 capabilities.local_segment.as_ref(),
             ),
+            driver_rate: Bucket::of(config.driver_rate),
+            extra_api: api.clone(),
             config,
             api,
             driver,

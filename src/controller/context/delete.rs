@@ -13,7 +13,7 @@ use tonic::Code;
 use super::Context;
 use crate::cluster::{ApiError, ApiResult};
 use crate::driver::broke_under;
-use crate::model::{CallError, CannotProvision, Claim, Key, Kind, Pv, Secret, names};
+use crate::model::{CallError, CannotProvision, Claim, Key, Kind, Pv, Reference, Secret, names};
 use crate::plan::deletion::{self, NotReleased};
 use crate::plan::handle::VolumeHandle;
 use crate::plan::intent::Intent;
@@ -30,11 +30,14 @@ const LONGEST_SILENCE: [Duration; 2] = [Duration::from_secs(75), Duration::from_
 pub enum Grounds<'a> {
     /// `deletion::is_due` holds for the PV, which has this id. A promoted PV goes this way too.
     /// `is_fresh`: no request has been made since it was read.
-    Released { pv: &'a Pv, id: &'a str, is_fresh: bool, is_retry: bool },
+    Released { pv: &'a Pv, id: &'a str, gone: Option<&'a GoneClaim>, is_fresh: bool, is_retry: bool },
     /// `recovery::decide` said `DeleteRejected`, in which the class's policy plays no part, as with the Go sidecar.
     /// Or it said `Promote`, `recovery::reclaim_policy` is Delete, and we may not patch PVs.
     Unused { kept: Option<&'a Pv>, intent: &'a Intent, volume: &'a CreatedVolume },
 }
+
+/// A claim that a read has just shown not to exist.
+pub struct GoneClaim(Rc<Reference>);
 
 #[derive(Debug, thiserror::Error)]
 pub enum NotDeleted {
@@ -106,12 +109,14 @@ pub async fn check(cx: &Context, grounds: Grounds<'_>) -> Result<(), NotDeleted>
     };
 
     // 1. The PV is due, and its phase Released is not out of date.
-    if let Grounds::Released { pv, .. } = grounds {
+    if let Grounds::Released { pv, gone, .. } = grounds {
         if !deletion::is_due(ownership, pv) && Safeguard::FreshRead.is_on() {
             return Err(NotDeleted::Changed);
         }
-        is_fresh &= is_claim_known_gone(cx, pv);
-        check_released(cx, pv).await??;
+        if gone.is_none_or(|GoneClaim(claim)| pv.spec.claim_ref.as_ref() != Some(claim)) {
+            is_fresh &= is_claim_known_gone(cx, pv.claim_uid());
+            check_released(cx, pv).await??;
+        }
     }
 
     // 2. No other PV needs the disk. A list with a PV that cannot be decoded has failed.
@@ -143,7 +148,7 @@ pub async fn check(cx: &Context, grounds: Grounds<'_>) -> Result<(), NotDeleted>
 
     // 3. Those reads took time, in which nobody has changed the PV, or written or changed another with its disk.
     if let Some(pv) = pv.filter(|_| !is_fresh && Safeguard::FreshRead.is_on()) {
-        let fresh = cx.clients.api.get::<Pv>(&pv.metadata.key()).await?;
+        let fresh = cx.clients.extra_api.get::<Pv>(&pv.metadata.key()).await?;
         if fresh.is_none_or(|fresh| fresh.metadata.resource_version != pv.metadata.resource_version) {
             return Err(NotDeleted::Changed);
         }
@@ -166,13 +171,26 @@ pub async fn check(cx: &Context, grounds: Grounds<'_>) -> Result<(), NotDeleted>
     if may_be_attached { Err(NotDeleted::Changed) } else { Ok(()) }
 }
 
-fn is_claim_known_gone(cx: &Context, pv: &Pv) -> bool {
-    pv.claim_uid().is_none_or(|uid| uid == names::NO_CLAIM_UID || cx.history.borrow().saw_claim_deleted(uid))
+/// Reads the claim first, unless it was seen to go, so that the PV need not be read again after it.
+pub async fn read_released(cx: &Context, name: &str) -> ApiResult<(Option<Pv>, Option<GoneClaim>)> {
+    let (api, key) = (&cx.clients.extra_api, Key::global(name));
+    let claim = cx.cache.borrow().volumes.released_by(name);
+    let Some(claim) = claim.filter(|it| !it.uid.is_empty() && !is_claim_known_gone(cx, Some(&it.uid))) else {
+        return Ok((api.get(&key).await?, None));
+    };
+    let _turn = cx.reading_released.acquire().await;
+    let found = api.get::<Claim>(&Key::new(&claim.namespace, &claim.name)).await;
+    let is_gone = found.is_ok_and(|found| found.is_none_or(|found| found.metadata.uid != claim.uid));
+    Ok((api.get(&key).await?, is_gone.then_some(GoneClaim(claim))))
+}
+
+fn is_claim_known_gone(cx: &Context, uid: Option<&str>) -> bool {
+    uid.is_none_or(|uid| uid == names::NO_CLAIM_UID || cx.history.borrow().saw_claim_deleted(uid))
 }
 
 async fn check_released(cx: &Context, pv: &Pv) -> ApiResult<Result<(), NotReleased>> {
-    let claim = match pv.spec.claim_ref.as_ref().filter(|_| !is_claim_known_gone(cx, pv)) {
-        Some(claim) => cx.clients.api.get::<Claim>(&Key::new(&claim.namespace, &claim.name)).await?,
+    let claim = match pv.spec.claim_ref.as_ref().filter(|_| !is_claim_known_gone(cx, pv.claim_uid())) {
+        Some(claim) => cx.clients.extra_api.get::<Claim>(&Key::new(&claim.namespace, &claim.name)).await?,
         None => None,
     };
     Ok(deletion::check_released(pv, claim.as_ref()))

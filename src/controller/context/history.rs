@@ -242,7 +242,11 @@ async fn replay_what_is_left<R: Recorded>(cx: &Context, mut from: Version) {
             Ok(()) => return,
             Err(error) if error.kind == ErrorKind::Expired => {
                 let later = Vec::from_iter(wanted(cx).into_iter().filter(|version| *version > from));
-                let next = oldest_served(&error).or(later.get(later.len() / 2).copied());
+                // Once the oldest version has expired under us, a margin gives up some of the past to save the rest.
+                let covered = cx.history.borrow().starts_after(R::KIND).unwrap_or(from);
+                let with_margin =
+                    |oldest: Version| oldest + covered.saturating_sub(oldest) / 8 * Version::from(expiries);
+                let next = oldest_served(&error).map(with_margin).or(later.get(later.len() / 2).copied());
                 info!(
                     resource = R::KIND.resource().plural,
                     from, "The API server no longer has that history"

@@ -10,13 +10,14 @@ pub mod delete;
 pub mod gauges;
 pub mod history;
 mod lookup;
+pub mod secrets;
 mod wait;
 pub mod watches;
 
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Semaphore};
 
 use self::capacity_changes::CapacityChanges;
 pub use self::clients::Clients;
@@ -24,15 +25,17 @@ use self::gauges::Stats;
 use self::history::Replays;
 pub use self::lookup::FoundPvs;
 use self::lookup::PvLookup;
+use self::secrets::UnreadableSecrets;
 pub use self::wait::{Trigger, Wait};
 use self::watches::Watchers;
 use crate::cluster::election::Epoch;
 use crate::controller::cache::Cache;
 use crate::journal::Journal;
-use crate::model::{Claim, digest};
+use crate::model::config::RateLimit;
+use crate::model::{Claim, Reason, digest};
 use crate::plan::proof::History;
 use crate::plan::source::Source;
-use crate::runtime::Queue;
+use crate::runtime::{Queue, Requeue};
 
 pub struct Context {
     pub clients: Rc<Clients>,
@@ -42,6 +45,7 @@ pub struct Context {
     pub history: RefCell<History>,
     pub replays: Replays,
     pub pv_lookup: PvLookup,
+    pub unreadable_secrets: UnreadableSecrets,
     pub stats: RefCell<Stats>,
     pub capacity_changes: CapacityChanges,
     /// By the claim's UID, which may outlive the claim.
@@ -52,6 +56,9 @@ pub struct Context {
     pub sources: Queue<Source, Trigger>,
     /// Held to ask for one PV by name before all are listed.
     pub reading_pv: Mutex<()>,
+    /// Held to read a claim and then its PV. Were all workers to queue for the rate limit, every first read would go
+    /// ahead of any second one, and the writes would wait for them all.
+    pub reading_released: Semaphore,
     /// Held to write this node's name on a claim.
     pub selecting_node: Mutex<()>,
 }
@@ -72,12 +79,17 @@ impl Context {
             history: RefCell::default(),
             replays: Replays::default(),
             pv_lookup: PvLookup::default(),
+            unreadable_secrets: UnreadableSecrets::default(),
             stats: RefCell::default(),
             capacity_changes: CapacityChanges::new(config.capacity.is_some()),
             claims: Queue::new("claims", config.retry).within(config.api_rate),
             volumes: Queue::new("volumes", config.retry).within(config.api_rate),
             sources: Queue::new("sources", config.retry),
             reading_pv: Mutex::default(),
+            reading_released: Semaphore::new(match config.api_rate {
+                RateLimit::Bucket { burst, .. } => burst as usize,
+                RateLimit::Unlimited => config.workers,
+            }),
             selecting_node: Mutex::default(),
             clients,
         }
@@ -102,6 +114,16 @@ impl Context {
         self.notify(Trigger::Dependents(digest(source.key())));
         if ours && matches!(source, Source::Snapshot(_)) {
             self.sources.wake(source);
+        }
+    }
+
+    /// Waits for a turn under `--driver-qps`. It comes before the last checks for a call, so that it cannot age them.
+    pub async fn pace_driver(&self) -> Result<(), Wait> {
+        let Some(bucket) = &self.clients.driver_rate else { return Ok(()) };
+        tokio::select! {
+            biased;
+            () = self.claims.until_closed() => Err(Wait::quiet(Reason::Queued, Requeue::Retry)),
+            () = bucket.take() => Ok(()),
         }
     }
 

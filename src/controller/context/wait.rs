@@ -87,6 +87,8 @@ pub enum Trigger {
     Detached(u64),
     /// An intent for the volume of this name has been closed, or has another state.
     Intent(u64),
+    /// The Secret with this key can be read, or is refused for another reason.
+    Secret(u64),
     DriverConnected,
     Permissions,
     /// The journal has become available or unavailable.

@@ -77,7 +77,7 @@ pub async fn watch(cx: &Context) {
         volumes.boxed_local(),
         history::replay_when_asked::<Claim>(cx).boxed_local(),
         history::replay_when_asked::<Pv>(cx).boxed_local(),
-        cx.pv_lookup.answer(&clients.api, &clients.capabilities.name).boxed_local(),
+        cx.pv_lookup.answer(&clients.extra_api, &clients.capabilities.name).boxed_local(),
     ];
     if follows(cx, Kind::Attachment) {
         tasks.push(attachments.boxed_local());

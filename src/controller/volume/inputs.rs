@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use crate::cluster::ErrorKind;
+use crate::controller::context::delete::{self, GoneClaim};
 use crate::controller::context::{Context, Trigger, Wait};
 use crate::model::{Key, Kind, Pv, Reason, Secret, SecretReference, digest, names};
 use crate::plan::secrets::resolve_for_deletion;
@@ -24,7 +25,18 @@ impl Credentials {
 }
 
 pub async fn pv(cx: &Context, name: &str) -> Result<Option<Pv>, Wait> {
-    cx.clients.api.get(&Key::global(name)).await.map_err(|error| Wait::api("cannot read the PV", &error))
+    cx.clients
+        .extra_api
+        .get(&Key::global(name))
+        .await
+        .map_err(|error| Wait::api("cannot read the PV", &error))
+}
+
+pub async fn released_pv(cx: &Context, name: &str) -> Result<(Option<Pv>, Option<GoneClaim>), Wait> {
+    if cx.cache.borrow().attachments.node_of(name).is_none() {
+        cx.pace_driver().await?;
+    }
+    delete::read_released(cx, name).await.map_err(|error| Wait::api("cannot read the PV", &error))
 }
 
 pub fn attached_node(cx: &Context, name: &Rc<str>) -> Result<Option<String>, Wait> {

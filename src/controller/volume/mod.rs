@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use self::inputs::Credentials;
 use crate::cluster::ErrorKind;
-use crate::controller::context::delete::{self, Deleted, Grounds, NotDeleted};
+use crate::controller::context::delete::{self, Deleted, GoneClaim, Grounds, NotDeleted};
 use crate::controller::context::{Context, Trigger, Wait};
 use crate::model::{HasReason, Kind, Meta, Pv, PvPatch, Reason, digest, names};
 use crate::plan::deletion::{self, Action};
@@ -48,8 +48,12 @@ pub async fn serve(cx: &Context) {
 async fn reconcile(cx: &Context, name: &Rc<str>, state: &mut State) -> Requeue {
     let _defer_events = cx.clients.events.defer();
     let expected = cx.cache.borrow().volumes.action(name);
-    let read = if expected.is_some() { inputs::pv(cx, name).await } else { Ok(None) };
-    let Ok(Some(pv)) = read else { return report::outcome(cx, name, expected, None, read.map(drop)) };
+    let read = match expected {
+        None => Ok((None, None)),
+        Some(Action::Delete) => inputs::released_pv(cx, name).await,
+        Some(_) => inputs::pv(cx, name).await.map(|pv| (pv, None)),
+    };
+    let Ok((Some(pv), gone)) = read else { return report::outcome(cx, name, expected, None, read.map(drop)) };
     if state.uid != pv.metadata.uid {
         *state = State { uid: pv.metadata.uid.clone(), ..State::default() };
     }
@@ -62,19 +66,26 @@ async fn reconcile(cx: &Context, name: &Rc<str>, state: &mut State) -> Requeue {
         Some(Action::AddFinalizer) => patch(cx, &pv, &PvPatch::finalizer(true)).await,
         Some(Action::RemoveFinalizer) => patch(cx, &pv, &PvPatch::finalizer(false)).await,
         Some(Action::WarnNotReleased) => Err(report::never_released(&pv)),
-        Some(Action::Delete) => reclaim(cx, name, &pv, state).await,
+        Some(Action::Delete) => reclaim(cx, name, &pv, gone.as_ref(), state).await,
     };
     report::outcome(cx, name, action, Some(&pv), outcome)
 }
 
 /// The PV is Released under policy Delete.
-async fn reclaim(cx: &Context, name: &Rc<str>, pv: &Pv, state: &mut State) -> Result<(), Wait> {
+async fn reclaim(
+    cx: &Context,
+    name: &Rc<str>,
+    pv: &Pv,
+    gone: Option<&GoneClaim>,
+    state: &mut State,
+) -> Result<(), Wait> {
     let began = Instant::now();
     if !state.is_volume_done {
         let (id, credentials) = prepare(cx, name, pv, state).await?;
         let grounds = Grounds::Released {
             pv,
             id: &id,
+            gone,
             is_fresh: matches!(credentials, Credentials::NotNeeded),
             is_retry: std::mem::replace(&mut state.has_tried, true),
         };
@@ -165,15 +176,16 @@ async fn keep(cx: &Context, pv: &Pv, kept: Kept, because: &str) -> Result<bool, 
     let metadata = Meta { name: spare_name(&name, &uid), labels, annotations, ..Meta::default() };
     let mut copy = Pv { metadata, spec: pv.spec.clone(), ..Pv::default() };
     keeping.apply(&mut copy);
-    match cx.clients.api.create_pv(&copy).await {
-        Err(error) if error.kind != ErrorKind::AlreadyExists => {
-            Err(Wait::api("cannot save a kept PV for the volume", &error))
-        }
-        _ => {
-            report::kept(cx, pv, &copy.metadata.name, because);
-            Ok(false)
+    if let Err(error) = cx.clients.api.create_pv(&copy).await {
+        // An earlier try may have landed. The error's word is not taken for it, since this PV is about to go.
+        let is_saved =
+            error.kind == ErrorKind::AlreadyExists && inputs::pv(cx, &copy.metadata.name).await?.is_some();
+        if !is_saved {
+            return Err(Wait::api("cannot save a kept PV for the volume", &error));
         }
     }
+    report::kept(cx, pv, &copy.metadata.name, because);
+    Ok(false)
 }
 
 /// Fails if the PV has changed since it was read, as its policy may have.
@@ -215,8 +227,11 @@ pub async fn dry_run(cx: &Context, name: Rc<str>) -> DryRun {
         let Some(pv) = inputs::pv(cx, &name).await?.filter(is_due) else { return Ok(DryRun::Nothing) };
         let (id, _) = prepare(cx, &name, &pv, &mut State::default()).await?;
         Ok(
-            match delete::check(cx, Grounds::Released { pv: &pv, id: &id, is_fresh: true, is_retry: false })
-                .await
+            match delete::check(
+                cx,
+                Grounds::Released { pv: &pv, id: &id, gone: None, is_fresh: true, is_retry: false },
+            )
+            .await
             {
                 Ok(()) => DryRun::Delete(Some(id)),
                 Err(NotDeleted::Shared(other)) if !other.metadata.is_deleting() => DryRun::Delete(None),

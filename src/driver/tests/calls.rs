@@ -89,7 +89,7 @@ fn a_call_carries_its_secrets_its_deadline_and_the_usual_authority() {
         let secret = Secret::new([("key".into(), "value".into())].into());
         let request = csi::CreateVolumeRequest { name: "pvc-1".into(), ..Default::default() };
         assert_eq!(
-            connection.create_volume(request.clone(), &secret, false).await,
+            connection.create_volume(&|| request.clone(), &secret, false).await,
             Ok(created("disk").volume)
         );
         connection.delete_volume("disk", &secret, false).await.unwrap();
@@ -123,4 +123,40 @@ fn calls_are_counted_under_the_go_sidecars_labels() {
             "{series} is not in {page}"
         );
     }
+}
+
+#[test]
+fn a_long_error_is_cut_and_ends_no_other_call() {
+    run(async |driver| {
+        driver.on("CreateVolume", vec![OnlyStatus("13", "x".repeat(2 << 20).leak())]);
+        driver.on("DeleteVolume", [vec![Sleep(Duration::from_millis(300))], reply(&())].concat());
+        let (connection, secret) = (driver.connect(AMPLE).await.unwrap(), Secret::default());
+        let (deleted, created) =
+            tokio::join!(connection.delete_volume("disk", &secret, false), create(&connection));
+        let error = created.unwrap_err();
+        assert_eq!((deleted, error.code, error.from_driver), (Ok(()), Code::Internal, true));
+        assert!(
+            error.message.len() < 4000 && error.message.ends_with("more bytes)"),
+            "{}",
+            error.message.len()
+        );
+    });
+}
+
+#[test]
+fn large_requests_are_built_only_as_fast_as_the_driver_reads_them() {
+    run(async |driver| {
+        let connection = driver.connect(AMPLE).await.unwrap();
+        let (built, most_unread) = (std::cell::Cell::new(0), std::cell::Cell::new(0));
+        let build = || {
+            built.set(built.get() + 1);
+            most_unread.set(most_unread.get().max(built.get() - driver.count("CreateVolume")));
+            csi::CreateVolumeRequest { name: "x".repeat(1 << 20), ..Default::default() }
+        };
+        let secret = Secret::default();
+        futures::future::try_join_all((0..20).map(|_| connection.create_volume(&build, &secret, false)))
+            .await
+            .unwrap();
+        assert!(most_unread.get() <= 4, "{}", most_unread.get());
+    });
 }

@@ -120,6 +120,7 @@ impl TestDriver {
         let (head, mut body) = request.into_parts();
         let mut bytes = Vec::new();
         while let Some(Ok(chunk)) = body.data().await {
+            body.flow_control().release_capacity(chunk.len()).unwrap();
             bytes.extend(chunk);
         }
         let script =
@@ -170,5 +171,5 @@ fn status(code: &'static str, text: &'static str) -> HeaderMap {
 }
 
 async fn create(connection: &Rc<dyn Connection>) -> Result<Option<csi::Volume>, CallError> {
-    connection.create_volume(csi::CreateVolumeRequest::default(), &Secret::default(), false).await
+    connection.create_volume(&csi::CreateVolumeRequest::default, &Secret::default(), false).await
 }

@@ -6,7 +6,7 @@ use crate::model::Map;
 use crate::model::syntax::is_digits;
 
 /// Pairs of key and value, sorted by key: one CSI `Topology`.
-pub type Segment = Box<[(String, String)]>;
+pub type Segment = Rc<[(String, String)]>;
 pub type Segments = Rc<[Segment]>;
 
 pub fn term_of(segment: &Map) -> Segment {

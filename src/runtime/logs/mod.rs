@@ -1,4 +1,6 @@
 //! Writes this crate's `tracing` events to stderr, one line each. Spans are not recorded.
+//!
+//! A thread of its own does the writing, since a full pipe would otherwise stop the work and the election.
 
 mod format;
 #[cfg(test)]
@@ -10,16 +12,29 @@ use std::time::SystemTime;
 use tracing::level_filters::LevelFilter;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata, Subscriber};
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 
 use self::format::Entry;
 pub use self::format::one_line;
+use super::metrics::METRICS;
 use crate::model::config::Logging;
 
-pub fn init(logging: &Logging) {
-    // A full or closed stderr must not stop the work.
-    let write = |line: &str| drop(std::io::stderr().write_all(line.as_bytes()));
+/// Further lines are dropped, and counted.
+const MOST_WAITING_LINES: usize = 2048;
+
+/// Dropping the result waits a moment for the last lines.
+pub fn init(logging: &Logging) -> WorkerGuard {
+    let builder = NonBlockingBuilder::default().lossy(true).buffered_lines_limit(MOST_WAITING_LINES);
+    let (stderr, guard) = builder.thread_name("log").finish(std::io::stderr());
+    let dropped = stderr.error_counter();
+    let write = move |line: &str| {
+        _ = stderr.clone().write_all(line.as_bytes());
+        let counted = &METRICS.dropped_log_lines;
+        counted.inc_by((dropped.dropped_lines() as u64).saturating_sub(counted.get()));
+    };
     // This fails only if logging is set up already.
     let _ = tracing::subscriber::set_global_default(Logger { logging: logging.clone(), write });
+    guard
 }
 
 struct Logger<W> {

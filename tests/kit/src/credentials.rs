@@ -3,9 +3,9 @@
 use std::fs;
 use std::path::Path;
 
+use aws_lc_rs::rand::{self, SystemRandom};
+use aws_lc_rs::signature::{ECDSA_P256_SHA256_ASN1_SIGNING as P256, EcdsaKeyPair, KeyPair};
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
-use ring::rand::{self, SystemRandom};
-use ring::signature::{ECDSA_P256_SHA256_ASN1_SIGNING as P256, EcdsaKeyPair, KeyPair};
 use serde_json::json;
 
 /// The DER that turns a bare P-256 point into a SubjectPublicKeyInfo.
@@ -16,7 +16,7 @@ const P256_PUBLIC_KEY_HEADER: &[u8] =
 pub(crate) fn write_account_keys(folder: &Path) {
     let random = SystemRandom::new();
     let private = EcdsaKeyPair::generate_pkcs8(&P256, &random).expect("a new key");
-    let pair = EcdsaKeyPair::from_pkcs8(&P256, private.as_ref(), &random).expect("the key just made");
+    let pair = EcdsaKeyPair::from_pkcs8(&P256, private.as_ref()).expect("the key just made");
     let public = [P256_PUBLIC_KEY_HEADER, pair.public_key().as_ref()].concat();
     write_pem(&folder.join("accounts.key"), "PRIVATE KEY", private.as_ref());
     write_pem(&folder.join("accounts.pub"), "PUBLIC KEY", &public);

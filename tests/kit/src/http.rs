@@ -34,11 +34,11 @@ impl Http {
     }
 
     fn with_roots(roots: RootCertStore) -> Self {
-        #[expect(deprecated, reason = "ring has no post-quantum key exchange, which loopback can do without")]
-        let provider = rustls::crypto::ring::default_provider();
-        let tls = ClientConfig::builder_with_provider(provider.into())
+        let builder =
+            ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+        let tls = builder
             .with_safe_default_protocol_versions()
-            .expect("TLS versions")
+            .expect("a version of TLS")
             .with_root_certificates(roots)
             .with_no_client_auth();
         let mut tcp = HttpConnector::new();

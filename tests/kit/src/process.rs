@@ -96,6 +96,10 @@ impl Process {
         self.status_mib("VmHWM:").expect("a live process")
     }
 
+    pub fn resident_mib(&self) -> f64 {
+        self.status_mib("VmRSS:").expect("a live process")
+    }
+
     /// Heap and stacks: resident memory less the pages of the binary and its libraries. `None` once it has ended.
     pub fn anonymous_mib(&self) -> Option<f64> {
         self.status_mib("RssAnon:")

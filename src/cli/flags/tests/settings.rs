@@ -12,7 +12,7 @@ const fn seconds(count: u64) -> Duration {
 fn every_flag_reaches_its_setting() {
     let config = accepted(
         "--csi-address=unix:////csi/csi.sock --kubeconfig=/k --master=https://api --kube-api-qps=2.5 \
-         --kube-api-burst=3 --timeout=4s --retry-interval-start=5s --retry-interval-max=6s --worker-threads=7 \
+         --kube-api-burst=3 --driver-qps=25 --timeout=4s --retry-interval-start=5s --retry-interval-max=6s --worker-threads=7 \
          --volume-name-prefix=my.disk --volume-name-uuid-length=8 --default-fstype=xfs --extra-create-metadata \
          --controller-publish-readonly=T --strict-topology=1 --immediate-topology=False \
          --feature-gates=CrossNamespaceVolumeDataSource=true --leader-election --leader-election-namespace=ns \
@@ -29,6 +29,7 @@ fn every_flag_reaches_its_setting() {
         socket: "/csi/csi.sock".into(),
         api: ApiAccess { kubeconfigs: vec!["/k".into()], context: None, master: Some("https://api".into()) },
         api_rate: RateLimit::Bucket { per_second: 2.5, burst: 3 },
+        driver_rate: RateLimit::Bucket { per_second: 25.0, burst: 3 },
         timeout: seconds(4),
         retry: RetryDelays { first: seconds(5), longest: seconds(6) },
         workers: 7,

@@ -65,3 +65,28 @@ fn an_error_names_its_cause_and_no_credential() {
     }
     assert!(connect(Path::new("/absent")).err().unwrap().starts_with("kubeconfig /absent: No such file"));
 }
+
+#[test]
+fn an_empty_field_counts_as_absent() {
+    let cluster =
+        "certificate-authority: '', certificate-authority-data: '', proxy-url: '', tls-server-name: '', ";
+    let user =
+        "{token: '', tokenFile: '', username: '', password: '', client-certificate: '', client-key-data: ''}";
+    let text = KUBECONFIG.replace("insecure-", &format!("{cluster}insecure-")).replace("home", "''");
+    let client = load(&[&format!("{text}users: [{{name: me, user: {user}}}]")], None, None).unwrap();
+    assert_eq!(client.default_namespace(), "default");
+}
+
+#[test]
+fn a_pod_needs_only_its_token() {
+    let account = testkit::new_folder("account");
+    let variable = |name: &str| Some(if name.ends_with("HOST") { "::1" } else { "6443" }.to_owned());
+    let in_cluster = || super::super::access::in_cluster(&account, variable);
+    assert!(in_cluster().unwrap_err().contains("token"));
+    std::fs::write(account.join("token"), "ours").unwrap();
+    let config = in_cluster().unwrap();
+    assert_eq!(
+        (config.cluster_url.to_string(), &*config.default_namespace),
+        ("https://[::1]:6443/".into(), "default")
+    );
+}

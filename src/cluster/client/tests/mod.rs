@@ -1,6 +1,7 @@
 //! The client against a real API server, and against a scripted one for what a real one will not do on request.
 
 mod access;
+mod gateway;
 mod network;
 mod reads;
 mod records;
@@ -38,6 +39,15 @@ fn block_on<T>(work: impl Future<Output = T>) -> T {
             tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     }
     RUNTIME.with(|runtime| runtime.block_on(work))
+}
+
+/// A paused clock leaps to the next timer while bytes are still in the socket, unless one is always near.
+fn keep_clock_slow() {
+    tokio::spawn(async {
+        loop {
+            tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+        }
+    });
 }
 
 fn connect(kubeconfig: &Path) -> Result<Client, String> {

@@ -8,6 +8,7 @@ use std::{fs, io, thread};
 use testkit::Json;
 
 use super::*;
+use crate::cluster::backend::Permission;
 
 fn connect_with(world: &World, cluster: Value, user: Value) -> Client {
     let mut config: Value = serde_json::from_slice(&fs::read(&world.kubeconfig).unwrap()).unwrap();
@@ -125,4 +126,20 @@ fn proxy_url_is_tunnelled_through_with_its_password() {
     let head = proxy.join().unwrap();
     assert_eq!(head[0], "CONNECT kubernetes.default:1 HTTP/1.1");
     assert!(head.iter().any(|line| line.ends_with("Basic bWU6cEBzcw==")), "{head:?}");
+}
+
+#[test]
+fn a_real_request_tells_what_a_review_would_and_changes_nothing() {
+    let world = world();
+    let (client, pv) = (client(&world), world.pv(&world.name, "disk").create());
+    let may = |verb| {
+        let permission = Permission { verb, kind: Kind::Pv, namespace: None, name: Some(world.name.clone()) };
+        (block_on(client.may(&permission)), block_on(client.may_in_fact(&permission)))
+    };
+    for verb in ["get", "list", "watch", "create", "patch", "delete"] {
+        assert_eq!(may(verb), (Ok(true), Ok(true)), "{verb}");
+        world.revoke(kind::PV, verb);
+        assert_eq!(may(verb), (Ok(false), Ok(false)), "{verb}");
+    }
+    assert_eq!(world.get(kind::PV, &world.name), Some(pv));
 }

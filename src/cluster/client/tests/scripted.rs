@@ -13,8 +13,13 @@ use crate::model::config::RateLimit;
 
 type Requests = Arc<Mutex<Vec<String>>>;
 
-/// Answers requests with `replies` in turn, on one connection, and is silent after the last.
+/// Answers requests with `replies` in turn, on one connection at a time, and is silent after the last.
 async fn serve(replies: Vec<String>) -> (Client, Requests) {
+    serve_slowly(replies.into_iter().map(|reply| vec![(0, reply.into())]).collect()).await
+}
+
+/// Each reply comes in parts, and each part after so many seconds.
+async fn serve_slowly(replies: Vec<Vec<(u64, Vec<u8>)>>) -> (Client, Requests) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let master = Some(format!("http://{}/base", listener.local_addr().unwrap()));
     let requests = Requests::default();
@@ -23,18 +28,18 @@ async fn serve(replies: Vec<String>) -> (Client, Requests) {
         let mut stream = listener.accept().await.unwrap().0;
         for reply in replies {
             let mut request = Vec::with_capacity(1 << 16);
-            stream.read_buf(&mut request).await.unwrap();
+            while stream.read_buf(&mut request).await.unwrap_or(0) == 0 {
+                stream = listener.accept().await.unwrap().0;
+            }
             seen.lock().unwrap().push(String::from_utf8_lossy(&request).into_owned());
-            stream.write_all(reply.as_bytes()).await.unwrap();
+            for (seconds, part) in reply {
+                sleep(Duration::from_secs(seconds)).await;
+                stream.write_all(&part).await.unwrap();
+            }
         }
         std::future::pending::<()>().await;
     });
-    // A paused clock leaps to the next timer while bytes are still in the socket, unless one is always near.
-    tokio::spawn(async {
-        loop {
-            sleep(Duration::from_millis(10)).await;
-        }
-    });
+    keep_clock_slow();
     (Client::connect(&ApiAccess { master, ..ApiAccess::default() }).await.unwrap(), requests)
 }
 
@@ -62,7 +67,7 @@ async fn a_list_takes_json_skips_what_it_cannot_read_and_follows_its_token() {
     assert_eq!((objects.len(), version.as_str()), (2, "9"));
     let second = &requests.lock().unwrap()[1];
     assert!(
-        second.starts_with("GET /base/api/v1/persistentvolumes?limit=4000&continue=x%2By%3D&timeout=15s "),
+        second.starts_with("GET /base/api/v1/persistentvolumes?limit=4000&continue=x%2By%3D&timeout=60s "),
         "{second}"
     );
     for header in
@@ -98,7 +103,7 @@ async fn neither_a_lease_request_nor_a_write_of_unknown_outcome_is_repeated() {
 async fn every_wait_has_an_end() {
     let endless = "HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n1\r\n{\r\n";
     for (replies, is_watch, seconds) in
-        [(vec![], false, 15..16), (vec![endless], false, 15..16), (vec![endless], true, 195..316)]
+        [(vec![], false, 60..61), (vec![endless], false, 60..61), (vec![endless], true, 240..361)]
     {
         let (client, _) = serve(replies.into_iter().map(String::from).collect()).await;
         let began = Instant::now();
@@ -135,7 +140,7 @@ async fn a_watch_takes_no_token_and_follows_bookmarks() {
 #[tokio::test(start_paused = true)]
 async fn a_strangers_reply_is_neither_a_missing_object_nor_an_empty_list_nor_quoted() {
     let secret = r#"{"data":"hunter2"}"#;
-    let replies = [(404, "<h1>Not Found</h1>"), (200, "{}"), (200, secret), (502, secret)];
+    let replies = [(404, "<h1>Not Found</h1>"), (404, ""), (200, "{}"), (200, secret), (502, secret)];
     let (client, _) = serve(replies.map(|(code, body)| reply(code, "", body)).into()).await;
     assert_eq!(client.get(Kind::Pv, &Key::global("pv")).await.unwrap_err().kind, ErrorKind::NotServed);
     assert_eq!(list(&client, Kind::Pv, &Scope::default()).await.unwrap_err().kind, ErrorKind::Unavailable);
@@ -143,4 +148,72 @@ async fn a_strangers_reply_is_neither_a_missing_object_nor_an_empty_list_nor_quo
         let error = client.get(Kind::Secret, &Key::new("a", "b")).await.unwrap_err();
         assert!(error.kind == kind && !error.message.contains("hunter2"), "{error:?}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_gateways_error_pages_mean_what_their_codes_say() {
+    let (client, _) =
+        serve(vec![reply(404, "", "<h1>404</h1>"), page("", ""), reply(409, "", "<h1>409</h1>")]).await;
+    assert_eq!(client.get(Kind::Pv, &Key::global("pv")).await, Ok(None));
+    assert_eq!(client.create_pv(&Pv::default()).await.unwrap_err().kind, ErrorKind::AlreadyExists);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_may_take_as_long_as_the_server_gives_it_and_a_watch_may_send_its_headers_late() {
+    let after = |seconds, reply: String| vec![(seconds, reply.into())];
+    let (client, _) = serve_slowly(vec![after(50, reply(201, "", "")), after(170, reply(200, "", ""))]).await;
+    assert_eq!(client.create_pv(&Pv::default()).await, Ok(()));
+    assert_eq!(client.watch(Kind::Pv, &Scope::default(), &mut "1".into(), &mut drop).await, Ok(()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_list_is_never_cut_and_goes_on_in_small_compressed_pages() {
+    let first = page(r#"{"metadata":{"name":"a"}}"#, "more");
+    let (start, rest) = first.as_bytes().split_at(first.len() - 40);
+    let dribble = [(0, start.to_vec())].into_iter().chain(rest.chunks(4).map(|part| (30, part.to_vec())));
+    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    std::io::Write::write_all(&mut gzip, br#"{"items":[{}],"metadata":{"resourceVersion":"9"}}"#).unwrap();
+    let body = gzip.finish().unwrap();
+    let head = format!("HTTP/1.1 200 OK\r\ncontent-encoding: gzip\r\ncontent-length: {}\r\n\r\n", body.len());
+    let (client, requests) = serve_slowly(vec![dribble.collect(), vec![(0, head.into()), (0, body)]]).await;
+
+    assert_eq!(list(&client, Kind::Pv, &Scope::default()).await.unwrap().0.len(), 2);
+    let is_sparing =
+        |request: &String| request.contains("limit=500&") && request.contains("accept-encoding: gzip");
+    assert_eq!(Vec::from_iter(requests.lock().unwrap().iter().map(is_sparing)), [false, true]);
+}
+
+/// The requests of a watcher's first minute, and whether it is current after it.
+async fn followed(replies: Vec<Vec<(u64, Vec<u8>)>>) -> (Vec<&'static str>, bool) {
+    let (client, requests) = serve_slowly(replies).await;
+    let (api, scope) = (crate::cluster::api::Api::new(std::rc::Rc::new(client)), Scope::default());
+    let watcher = crate::cluster::watcher::Watcher::new(Kind::Pv, Duration::from_secs(1));
+    tokio::select! {
+        () = watcher.follow::<Pv>(&api, &scope, |_| {}) => unreachable!(),
+        () = sleep(Duration::from_mins(1)) => {}
+    }
+    let verb = |request: &String| if request.contains("watch=true") { "watch" } else { "list" };
+    (requests.lock().unwrap().iter().map(verb).collect(), watcher.is_current())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_watch_that_is_slow_to_resume_gives_way_to_a_list_unless_headers_are_always_late() {
+    let list = || vec![(0, page("", "").into())];
+    let watch = |headers_after| {
+        vec![
+            (headers_after, "HTTP/1.1 200 X\r\ntransfer-encoding: chunked\r\n\r\n".into()),
+            (10, "0\r\n\r\n".into()),
+        ]
+    };
+    let silence = Vec::new;
+    let stalled = followed(vec![list(), watch(0), silence(), list(), silence()]).await;
+    assert_eq!(stalled, (vec!["list", "watch", "watch", "list", "watch"], true));
+    let held = followed(vec![list(), watch(20), silence(), silence()]).await;
+    assert_eq!(held, (vec!["list", "watch", "watch"], true));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_webhooks_conflict_is_not_taken_for_an_object_that_exists() {
+    let (client, _) = serve(vec![reply(409, "", r#"{"kind":"Status","code":409,"message":"denied"}"#)]).await;
+    assert_eq!(client.create_pv(&Pv::default()).await.unwrap_err().kind, ErrorKind::Conflict);
 }

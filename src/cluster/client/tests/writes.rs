@@ -167,11 +167,14 @@ fn an_event_is_created_and_then_counted() {
         reason: "Tested",
         message: "once".into(),
         component: "tester".into(),
+        is_sent: false,
+        is_first_warning: true,
         count: 1,
         first: time("2030-01-01T00:00:00.5Z"),
         last: time("2030-01-01T00:00:00.5Z"),
     };
     block_on(client.put_event(&event)).unwrap();
+    event.is_sent = true;
     (event.count, event.message, event.last) = (2, "twice".into(), time("2030-01-01T00:01:00Z"));
     block_on(client.put_event(&event)).unwrap();
     let stored = world.api().get(kind::EVENT, &world.name, "data.1").unwrap();

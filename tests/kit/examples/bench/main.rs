@@ -11,6 +11,7 @@ mod plot;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::{Parser, ValueEnum};
 
@@ -35,6 +36,9 @@ struct Options {
     /// Claims in `pending`
     #[arg(long, default_value_t = 10_000, value_parser = positive)]
     pending: usize,
+    /// Seconds from the last PV of `pending` until memory is measured again
+    #[arg(long, default_value_t = 120)]
+    rest: u64,
     /// Volumes in the cluster for `churn` and `relist`
     #[arg(long, default_value_t = 20_000, value_parser = positive)]
     large: usize,
@@ -95,13 +99,17 @@ fn run(options: &Options) -> Result<(), String> {
 
     let Options { burst, pending, .. } = *options;
     if options.runs(Scenario::Create) {
-        compare(&format!("{burst} claims at once"), &binaries, |binary| bursts::create(binary, burst));
+        compare(&format!("{burst} claims at once"), &binaries, |binary| {
+            bursts::create(binary, burst, Duration::ZERO)
+        });
     }
     if options.runs(Scenario::Delete) {
         compare(&format!("{burst} released PVs at once"), &binaries, |binary| bursts::delete(binary, burst));
     }
     if options.runs(Scenario::Pending) {
-        compare(&format!("{pending} claims at once"), &binaries, |binary| bursts::create(binary, pending));
+        compare(&format!("{pending} claims at once"), &binaries, |binary| {
+            bursts::create(binary, pending, Duration::from_secs(options.rest))
+        });
     }
     let memory = in_a_growing_cluster(options, &binaries);
     if let Some(path) = options.plot.as_ref().filter(|_| !memory.is_empty()) {

@@ -1,9 +1,11 @@
-//! The token bucket behind `--kube-api-qps` and `--kube-api-burst`.
+//! The token bucket behind `--kube-api-qps` and `--driver-qps`.
 
 use std::time::Duration;
 
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
+
+use crate::model::config::RateLimit;
 
 /// How long a request waits for a spare token before it queues like any other.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -23,7 +25,15 @@ struct Level {
 }
 
 impl Bucket {
-    pub fn new(per_second: f64, burst: u32) -> Self {
+    /// `None` for no limit.
+    pub fn of(rate: RateLimit) -> Option<Self> {
+        match rate {
+            RateLimit::Unlimited => None,
+            RateLimit::Bucket { per_second, burst } => Some(Self::new(per_second, burst)),
+        }
+    }
+
+    fn new(per_second: f64, burst: u32) -> Self {
         let burst = f64::from(burst.max(1));
         Self { per_second, burst, level: Mutex::new(Level { tokens: burst, at: Instant::now() }) }
     }

@@ -1,0 +1,93 @@
+//! Floods, large objects and slow readers cost no more than they must.
+
+use std::time::Duration;
+
+use testkit::kind::{CLAIM, PV};
+use testkit::{Call, Cluster, ClusterOptions, Code, Fault, Json, World, holds_for, in_parallel, json, wait};
+
+use crate::staging::{FAST_RETRIES, bound_volume};
+use crate::{binary, world};
+
+fn audited_world() -> World {
+    World::on(Cluster::start(ClusterOptions { audit: true, ..ClusterOptions::default() }), binary())
+}
+
+fn requests(world: &World, resource: &str, verbs: &[&str]) -> usize {
+    let all = world.api_requests().into_iter();
+    all.filter(|it| it["objectRef"]["resource"] == resource && verbs.contains(&it["verb"].text())).count()
+}
+
+#[test]
+fn claims_share_one_poll_for_their_secret_and_a_deletion_costs_two_writes() {
+    let world = audited_world();
+    let class = world.class().parameter("csi.storage.k8s.io/provisioner-secret-name", "login");
+    class.parameter("csi.storage.k8s.io/provisioner-secret-namespace", &world.name).create();
+    let names = Vec::from_iter((0..30).map(|index| format!("data-{index}")));
+    names.iter().for_each(|name| drop(world.claim(name).create()));
+    world.start(FAST_RETRIES);
+    names.iter().for_each(|name| drop(world.warned(name, "\"login\" not found")));
+
+    let cost = || requests(&world, "secrets", &["get"]) + requests(&world, "events", &["create", "patch"]);
+    let before = cost();
+    holds_for(Duration::from_secs(3), "waiting to be cheap", || cost() < before + 10);
+    world.secret("login", &[("password", "late")]);
+    let pvs = Vec::from_iter(names.iter().map(|name| world.bound(name)));
+
+    names.iter().for_each(|name| world.delete(CLAIM, name));
+    pvs.iter().for_each(|pv| world.gone(PV, pv.name()));
+    assert!(requests(&world, "persistentvolumes", &["patch", "update", "delete"]) <= 2 * names.len());
+}
+
+#[test]
+fn large_annotations_are_not_kept_and_templates_still_read_them() {
+    // Every other test's sidecar would have to read these claims too.
+    let world = World::on(Cluster::start(ClusterOptions::default()), binary());
+    let class =
+        world.class().parameter("csi.storage.k8s.io/node-stage-secret-name", "${pvc.annotations['key']}");
+    class.parameter("csi.storage.k8s.io/node-stage-secret-namespace", "keys").create();
+    world.driver.inject(Call::Create, Fault::Fail(Code::Internal));
+    let sidecar = world.start(&["--retry-interval-max=5s"]);
+    sidecar.answers("/readyz", 200);
+    let before = sidecar.anonymous_mib().unwrap();
+    let annotations = json!({"metadata": {"annotations": {"key": "wanted", "notes": "x".repeat(240_000)}}});
+    for index in 0..100 {
+        world.claim(&format!("data-{index}")).with(annotations.clone()).create();
+    }
+    world.warned("data-99", "Internal");
+    let grown = sidecar.anonymous_mib().unwrap() - before;
+    assert!(grown < 12.0, "{grown} MiB for 23 MiB of annotations");
+
+    world.driver.heal();
+    assert_eq!(world.bound("data-99")["spec"]["csi"]["nodeStageSecretRef"]["name"], "wanted");
+}
+
+#[test]
+fn driver_qps_paces_creations_and_deletions_together() {
+    let world = world();
+    world.class().create();
+    world.start(&["--driver-qps=0.001"]);
+    bound_volume(&world, "first");
+    world.remove(CLAIM, "first");
+    world.claim("second").create();
+    let calls = || world.driver.calls(Call::Create) + world.driver.calls(Call::Delete);
+    holds_for(Duration::from_secs(2), "both to wait their turn", || calls() == 1);
+}
+
+#[test]
+fn a_log_that_nobody_reads_stops_no_work() {
+    let world = world();
+    world.class().create();
+    let pipe = world.folder.join("unread");
+    // The sidecar holds both ends of the pipe, so it fills and never breaks.
+    let launch = world.program("sh").args(&["-c", r#"mkfifo "$0" && exec "$@" 2<>"$0""#]).arg(&pipe);
+    let sidecar = launch.arg(binary()).arg(world.csi_address()).arg("-v=5").args(FAST_RETRIES).start();
+    world.driver.inject(Call::Create, Fault::Fail(Code::InvalidArgument));
+    in_parallel(0..60, |index| drop(world.claim(&format!("noise-{index}")).create()));
+
+    wait("lines to be dropped", || {
+        sidecar.metric("csi_provisioner_dropped_log_lines_total", &[]) > Some(0.0)
+    });
+    world.driver.heal();
+    bound_volume(&world, "data");
+    assert_eq!(sidecar.terminate().code(), Some(0));
+}
