@@ -1,10 +1,10 @@
 //! A supervised list and watch of one kind, which outlives every kind of failure.
 
 use std::cell::{Cell, RefCell};
-use std::pin::pin;
+use std::future::pending;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{info, warn};
 
 use super::api::Api;
@@ -18,8 +18,6 @@ use crate::runtime::{Signal, backoff};
 const SHORTEST_GOOD_WATCH: Duration = Duration::from_secs(1);
 /// A proxy may hold a watch's headers until its first event. One that is not refused for so long counts as open.
 const LATEST_REFUSAL: Duration = Duration::from_secs(2);
-/// A watch that takes longer to resume may have waited out an outage, and with it a restore of etcd.
-const LATEST_RESUMPTION: Duration = Duration::from_secs(5);
 /// Fewer failures in a row than this are ordinary churn, such as an API server being replaced.
 const FAILURES_WORTH_TELLING: u32 = 3;
 
@@ -57,8 +55,6 @@ pub struct Watcher {
     watching: Cell<bool>,
     /// Since the list began, an object could not be decoded.
     has_skipped: Cell<bool>,
-    /// The watch after the last list was answered late.
-    are_headers_held: Cell<bool>,
     failures: Cell<u32>,
     trouble: RefCell<Option<ApiError>>,
     heard: Cell<Option<Instant>>,
@@ -74,7 +70,6 @@ impl Watcher {
             listed: Cell::new(false),
             watching: Cell::new(false),
             has_skipped: Cell::new(false),
-            are_headers_held: Cell::new(false),
             failures: Cell::new(0),
             trouble: RefCell::new(None),
             heard: Cell::new(None),
@@ -220,7 +215,8 @@ impl Watcher {
     ) -> ApiResult<()> {
         record(Progress::Resumes(version));
         let (started, apply, is_answered) = (Instant::now(), RefCell::new(apply), Cell::new(false));
-        let mut watching = pin!(api.watch(scope, version, |change| {
+        let first_version = version.clone();
+        let watching = api.watch(scope, version, |change| {
             let apply = &mut **apply.borrow_mut();
             self.heard.set(Some(Instant::now()));
             record(Progress::Delivers(&change));
@@ -240,24 +236,28 @@ impl Watcher {
                     apply(Update::Status);
                 }
             }
-        }));
-        let may_be_late = after == After::List || after == After::Watch && self.are_headers_held.get();
-        let early =
-            timeout(if may_be_late { LATEST_REFUSAL } else { LATEST_RESUMPTION }, &mut watching).await;
-        let is_late = early.is_err() && !is_answered.get();
-        if after == After::List {
-            self.are_headers_held.set(is_late);
-        }
-        let result = match early {
-            Ok(result) => result,
-            Err(_) if !is_late => watching.await,
-            Err(_) if may_be_late => {
+        });
+        let checking = async {
+            let has_broken = after == After::Failure(ErrorKind::Unavailable);
+            if !has_broken {
+                sleep(LATEST_REFUSAL).await;
+            }
+            // A late answer may have waited out an outage.
+            if has_broken || after != After::List && !is_answered.get() {
+                refuse_future_version::<R>(api, scope, &first_version).await?;
+            }
+            sleep_until(started + LATEST_REFUSAL).await;
+            if !is_answered.get() {
                 self.watching.set(true);
                 self.set_trouble(None, &mut **apply.borrow_mut());
                 apply.borrow_mut()(Update::Status);
-                watching.await
             }
-            Err(_) => Err(ApiError::new(ErrorKind::Expired, "the watch was not resumed in time")),
+            pending().await
+        };
+        let result = tokio::select! {
+            biased;
+            result = watching => result,
+            result = checking => result,
         };
         self.watching.set(false);
         let lasted = is_answered.get() && started.elapsed() >= SHORTEST_GOOD_WATCH;
@@ -280,5 +280,20 @@ impl Watcher {
             (Some(_), None) => info!(resource, "Watching again"),
         }
         apply(Update::Status);
+    }
+}
+
+/// A restored etcd answers a watch from its future with silence. A list of one name is the cheapest way to its version.
+async fn refuse_future_version<R: Record>(api: &Api, scope: &Scope, version: &str) -> ApiResult<()> {
+    let or_default = |part: &Option<String>| Some(part.clone().unwrap_or_else(|| "default".into()));
+    let one_name =
+        Scope { namespace: or_default(&scope.namespace), name: or_default(&scope.name), labels: Vec::new() };
+    let latest = api.list::<R>(&one_name, drop).await?;
+    match (latest.parse::<u64>(), version.parse::<u64>()) {
+        (Ok(latest), Ok(version)) if latest >= version => Ok(()),
+        _ => Err(ApiError::new(
+            ErrorKind::Expired,
+            format!("the API server is at version {latest}, and the watch at {version}"),
+        )),
     }
 }

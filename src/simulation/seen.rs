@@ -45,7 +45,7 @@ impl Seen {
         let shown = match kind {
             Kind::Pv if *scope == Scope::default() => &self.pvs,
             Kind::Claim if *scope == Scope::default() => &self.claims,
-            Kind::Class => &self.classes,
+            Kind::Class if *scope == Scope::default() => &self.classes,
             _ => return,
         };
         shown.set(shown.get().max(tick));

@@ -183,37 +183,69 @@ async fn a_slow_list_is_never_cut_and_goes_on_in_small_compressed_pages() {
     assert_eq!(Vec::from_iter(requests.lock().unwrap().iter().map(is_sparing)), [false, true]);
 }
 
-/// The requests of a watcher's first minute, and whether it is current after it.
-async fn followed(replies: Vec<Vec<(u64, Vec<u8>)>>) -> (Vec<&'static str>, bool) {
-    let (client, requests) = serve_slowly(replies).await;
+#[tokio::test(start_paused = true)]
+async fn a_webhooks_conflict_is_not_taken_for_an_object_that_exists() {
+    let (client, _) = serve(vec![reply(409, "", r#"{"kind":"Status","code":409,"message":"denied"}"#)]).await;
+    assert_eq!(client.create_pv(&Pv::default()).await.unwrap_err().kind, ErrorKind::Conflict);
+}
+
+/// The requests of a watcher's first minute, and whether it is current after it. The first list is at version 9, and
+/// later ones at `then`. The first watch gets `ending` after 10 s, and later ones get `resumed` and then silence.
+async fn followed(ending: &'static str, resumed: &'static str, then: u64) -> (Vec<&'static str>, bool) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let master = Some(format!("http://{}", listener.local_addr().unwrap()));
+    let requests = Arc::new(Mutex::new(Vec::new()));
+    let answer = move |mut stream: tokio::net::TcpStream, seen: Arc<Mutex<Vec<&'static str>>>| async move {
+        let mut request = Vec::with_capacity(1 << 16);
+        while stream.read_buf(&mut request).await.unwrap_or(0) > 0 {
+            let text = String::from_utf8_lossy(&request).into_owned();
+            request.clear();
+            let verbs = [("watch=true", "watch"), ("fieldSelector", "list one"), ("", "list")];
+            let verb = verbs.iter().find(|(mark, _)| text.contains(mark)).unwrap().1;
+            seen.lock().unwrap().push(verb);
+            let count = seen.lock().unwrap().len();
+            let parts = match (verb, count) {
+                ("watch", 2) => vec![(0, CHUNKED.into()), (10, ending.into())],
+                ("watch", _) => vec![(0, resumed.into())],
+                (_, 1) => vec![(0, page("", ""))],
+                _ => vec![(0, reply(200, "", &format!(r#"{{"metadata":{{"resourceVersion":"{then}"}}}}"#)))],
+            };
+            for (seconds, part) in parts {
+                sleep(Duration::from_secs(seconds)).await;
+                stream.write_all(part.as_bytes()).await.unwrap();
+            }
+        }
+    };
+    let seen = requests.clone();
+    tokio::spawn(async move {
+        while let Ok((stream, _)) = listener.accept().await {
+            stream.set_nodelay(true).unwrap();
+            tokio::spawn(answer(stream, seen.clone()));
+        }
+    });
+    keep_clock_slow();
+    let client = Client::connect(&ApiAccess { master, ..ApiAccess::default() }).await.unwrap();
     let (api, scope) = (crate::cluster::api::Api::new(std::rc::Rc::new(client)), Scope::default());
     let watcher = crate::cluster::watcher::Watcher::new(Kind::Pv, Duration::from_secs(1));
     tokio::select! {
         () = watcher.follow::<Pv>(&api, &scope, |_| {}) => unreachable!(),
         () = sleep(Duration::from_mins(1)) => {}
     }
-    let verb = |request: &String| if request.contains("watch=true") { "watch" } else { "list" };
-    (requests.lock().unwrap().iter().map(verb).collect(), watcher.is_current())
+    let mut requests = requests.lock().unwrap().clone();
+    // A watch and the check of its version go out together.
+    requests[2..].sort_unstable();
+    (requests, watcher.is_current())
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_watch_that_is_slow_to_resume_gives_way_to_a_list_unless_headers_are_always_late() {
-    let list = || vec![(0, page("", "").into())];
-    let watch = |headers_after| {
-        vec![
-            (headers_after, "HTTP/1.1 200 X\r\ntransfer-encoding: chunked\r\n\r\n".into()),
-            (10, "0\r\n\r\n".into()),
-        ]
-    };
-    let silence = Vec::new;
-    let stalled = followed(vec![list(), watch(0), silence(), list(), silence()]).await;
-    assert_eq!(stalled, (vec!["list", "watch", "watch", "list", "watch"], true));
-    let held = followed(vec![list(), watch(20), silence(), silence()]).await;
-    assert_eq!(held, (vec!["list", "watch", "watch"], true));
-}
+const CHUNKED: &str = "HTTP/1.1 200 X\r\ntransfer-encoding: chunked\r\n\r\n";
 
 #[tokio::test(start_paused = true)]
-async fn a_webhooks_conflict_is_not_taken_for_an_object_that_exists() {
-    let (client, _) = serve(vec![reply(409, "", r#"{"kind":"Status","code":409,"message":"denied"}"#)]).await;
-    assert_eq!(client.create_pv(&Pv::default()).await.unwrap_err().kind, ErrorKind::Conflict);
+async fn a_watch_that_broke_or_resumes_late_lists_again_only_if_the_version_has_gone_back() {
+    let (ends, breaks, late) = ("0\r\n\r\n", "not a chunk\r\n", "");
+    assert_eq!(followed(ends, CHUNKED, 9).await, (vec!["list", "watch", "watch"], true));
+    for (ending, resumed) in [(breaks, CHUNKED), (breaks, late), (ends, late)] {
+        assert_eq!(followed(ending, resumed, 9).await, (vec!["list", "watch", "list one", "watch"], true));
+        let again = vec!["list", "watch", "list", "list one", "watch", "watch"];
+        assert_eq!(followed(ending, resumed, 8).await, (again, true));
+    }
 }
