@@ -17,6 +17,8 @@ fn an_overwritten_binding_is_named_and_the_printed_manifest_mends_it() {
     sidecar_deployment(&world, "controller", &[ELECT]);
     bound_volume(&world, "before");
     wait("the status", || world.list(LEASE).iter().any(|lease| lease.name().ends_with("-status")));
+    // The time of a change is known to the second only.
+    std::thread::sleep(std::time::Duration::from_secs(1));
     let usurper = json!([{"kind": "ServiceAccount", "namespace": "second-install", "name": "provisioner"}]);
     world.patch(CLUSTER_ROLE_BINDING, &world.name, json!({"subjects": usurper}));
     wait("the permissions to go", || !world.may("create", PV));
