@@ -16,6 +16,10 @@ mod simulation;
 
 use std::process::ExitCode;
 
+/// The C library's would keep the memory of a burst for good.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     let args: Vec<String> =
         std::env::args_os().skip(1).map(|arg| arg.to_string_lossy().into_owned()).collect();

@@ -4,7 +4,7 @@
 //! fact was seen, so the order in which the two kinds of watch deliver does not matter. Claims and PVs take their
 //! versions from one counter, which `prove` checks as far as it can.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 
 use prost::Message;
 
@@ -88,8 +88,9 @@ pub enum Watch {
 
 #[derive(Default)]
 pub struct History {
-    /// From a fact's digest to the latest version at which it was seen.
-    facts: BTreeMap<u64, Version>,
+    /// From a fact's digest to the latest version at which it was seen. A tree's nodes would be strewn among a burst's
+    /// short-lived objects, and keep their pages resident.
+    facts: HashMap<u64, Version>,
     claims: Coverage,
     pvs: Coverage,
     /// How many facts were left when some were last forgotten.
@@ -315,6 +316,7 @@ impl History {
         let nth_newest = |n: usize| versions.get(n).copied().unwrap_or(0);
         let until = needed.min(nth_newest(FEWEST_FACTS)).max(nth_newest(MOST_FACTS / 2));
         self.facts.retain(|_, version| *version > until);
+        self.facts.shrink_to_fit();
         self.left = self.facts.len();
         for Coverage { running, replay } in [&mut self.claims, &mut self.pvs] {
             running.iter_mut().chain(replay).for_each(|(from, _)| *from = until.max(*from));

@@ -2,6 +2,7 @@
 
 use std::process::ExitCode;
 use std::rc::Rc;
+use std::time::Duration;
 
 use futures::FutureExt;
 use k8s_openapi::jiff::Timestamp;
@@ -20,6 +21,7 @@ use crate::runtime::{http, logs};
 const ELECTION_RATE: RateLimit = RateLimit::Bucket { per_second: 10.0, burst: 20 };
 /// The Go sidecar's code for a start that cannot succeed.
 const CANNOT_START: u8 = 255;
+const BETWEEN_COLLECTIONS: Duration = Duration::from_secs(15);
 
 pub async fn run(config: Config) -> ExitCode {
     let _logs = logs::init(&config.logging);
@@ -60,6 +62,7 @@ async fn start(config: Config) -> Result<ExitCode, String> {
         identity: Identity::claim,
     };
     let sidecar = Sidecar::new(config, environment);
+    tokio::spawn(return_memory());
 
     let measure = || sidecar.measure();
     let http = server.map(|server| server.serve(&sidecar.health, &measure).boxed_local());
@@ -78,6 +81,14 @@ async fn start(config: Config) -> Result<ExitCode, String> {
     Ok(outcome
         .inspect_err(|cause| error!(cause, "Exiting"))
         .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS))
+}
+
+/// The allocator returns free pages by itself only while it is busy.
+async fn return_memory() {
+    loop {
+        tokio::time::sleep(BETWEEN_COLLECTIONS).await;
+        mimalloc::collect(true);
+    }
 }
 
 async fn next([terminate, interrupt]: &mut [Signal; 2]) {

@@ -90,7 +90,7 @@ async fn actions(cx: &Context) -> Result<Vec<Action>, String> {
     }
     let (claims, volumes) = {
         let cache = cx.cache.borrow();
-        (Vec::from_iter(cache.claims.rows().map(|cached| cached.claim.clone())), cache.volumes.with_actions())
+        (Vec::from_iter(cache.claims.rows().map(|cached| cached.claim())), cache.volumes.with_actions())
     };
     let claims = claims.into_iter().map(async |claim| {
         let dry_run = claim::dry_run(cx, claim.metadata.uid.as_str().into()).await;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
+use prost::Message;
 use tokio::time::Instant;
 
 use super::Table;
@@ -28,12 +29,23 @@ const LONGEST_NAME: usize = 512;
 const ACCESS_MODES: usize = 4;
 
 pub struct CachedClaim {
-    pub claim: Rc<Claim>,
+    /// In protobuf, which takes a quarter of the memory.
+    encoded: Box<[u8]>,
     /// `None` if the claim is not ours to serve.
     pub waiting: Option<Reason>,
     pub since: Instant,
     /// An attempt has found its source sound, and protected it.
     pub has_started: bool,
+}
+
+impl CachedClaim {
+    pub fn new(claim: &Claim, waiting: Option<Reason>, since: Instant, has_started: bool) -> Self {
+        Self { encoded: claim.encode_to_vec().into(), waiting, since, has_started }
+    }
+
+    pub fn claim(&self) -> Claim {
+        Claim::decode(&*self.encoded).expect("we encoded it")
+    }
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -55,8 +67,8 @@ fn source_in_use(claim: &Claim) -> Option<Source> {
     claim.is_pending().then(|| source::used_by(claim)).flatten()
 }
 
-/// Without what no attempt reads, and without room to grow.
-fn slimmed(mut claim: Claim) -> Rc<Claim> {
+/// Without what no attempt reads.
+fn slimmed(mut claim: Claim) -> Claim {
     claim.metadata.labels.clear();
     claim.metadata.finalizers = Vec::new();
     bound_annotations(&mut claim.metadata.annotations);
@@ -70,9 +82,7 @@ fn slimmed(mut claim: Claim) -> Rc<Claim> {
             *text = cut(text);
         }
     }
-    claim.spec.access_modes.shrink_to_fit();
-    claim.spec.resources.requests.shrink_to_fit();
-    Rc::new(claim)
+    claim
 }
 
 fn cut(name: &str) -> String {
@@ -125,23 +135,17 @@ impl Claims {
         let before = self.rows.get(uid).and_then(|old| old.waiting.zip(Some(old.since)));
         let has_started = self.rows.get(uid).is_some_and(|old| old.has_started);
         let (waiting, since) = before.unwrap_or((Reason::Queued, now));
-        let old = self.rows.set(
-            uid,
-            new.clone().map(|claim| CachedClaim {
-                claim,
-                waiting: is_wanted.then_some(waiting),
-                since,
-                has_started,
-            }),
-        );
-
+        let row = new
+            .as_ref()
+            .map(|claim| CachedClaim::new(claim, is_wanted.then_some(waiting), since, has_started));
+        let old = self.rows.set(uid, row).map(|old| old.claim());
         let mut change =
             ClaimChange { needs_attempt: is_wanted != before.is_some(), ..ClaimChange::default() };
         if let (Some(old), Some(new), true) = (&old, &new, is_wanted) {
-            change.needs_attempt |= !decides_alike(&old.claim, new);
-            change.annotations_changed = old.claim.metadata.annotations != new.metadata.annotations;
+            change.needs_attempt |= !decides_alike(old, new);
+            change.annotations_changed = old.metadata.annotations != new.metadata.annotations;
         }
-        match (old.and_then(|old| source_in_use(&old.claim).zip(Some(old.claim))), source) {
+        match (old.and_then(|old| source_in_use(&old).zip(Some(old))), source) {
             (_, Some(source)) => _ = self.dependents.entry(source).or_default().insert(uid.into()),
             (Some((source, claim)), None) => {
                 if self
@@ -179,6 +183,11 @@ impl Claims {
         self.dependents.get(source).into_iter().flatten().filter_map(|uid| self.rows.get(uid))
     }
 
+    /// The UIDs of the claims that have their PV.
+    pub fn awaiting_binding(&self) -> impl Iterator<Item = &str> {
+        self.rows.iter().filter(|(_, row)| row.waiting == Some(Reason::Binding)).map(|(uid, _)| uid)
+    }
+
     pub fn rows(&self) -> impl Iterator<Item = &CachedClaim> {
         self.rows.iter().map(|(_, row)| row)
     }
@@ -186,7 +195,6 @@ impl Claims {
 
 #[cfg(test)]
 mod tests {
-    use prost::Message;
     use serde_json::json;
 
     use super::*;
@@ -202,5 +210,16 @@ mod tests {
         let claim = slimmed(serde_json::from_value(claim).unwrap());
         assert!(claim.encoded_len() < 4096, "{} bytes", claim.encoded_len());
         assert_eq!(claim.spec.access_modes, ["ReadWriteOnce"]);
+    }
+
+    #[test]
+    fn a_cached_claim_comes_back_whole_even_where_a_field_is_present_but_empty() {
+        let claim = json!({
+            "metadata": {"uid": "u", "deletionTimestamp": "1970-01-01T00:00:00Z", "annotations": {"": "", "a": ""}},
+            "spec": {"selector": {}, "storageClassName": "", "dataSource": {}, "resources": {"requests": {"storage": 1}}},
+            "status": {"phase": "Pending"},
+        });
+        let claim: Claim = serde_json::from_value(claim).unwrap();
+        assert_eq!(CachedClaim::new(&claim, None, Instant::now(), false).claim(), claim);
     }
 }

@@ -38,7 +38,7 @@ pub struct Prepared {
 
 /// The claim awaits a volume from us, and its class is ours.
 pub fn claim_and_class(cx: &Context, uid: &Uid) -> Result<(Rc<Claim>, Rc<Class>), Wait> {
-    let cached = cx.cache.borrow().claims.wanted(uid).map(|cached| (cached.claim.clone(), cached.since));
+    let cached = cx.cache.borrow().claims.wanted(uid).map(|cached| (Rc::new(cached.claim()), cached.since));
     let Some((claim, since)) = cached else {
         listed(cx, uid, &cx.watchers.claims)?;
         return Err(NOT_OURS);

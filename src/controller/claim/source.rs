@@ -239,7 +239,7 @@ async fn remove_finalizer(cx: &Context, source: &Source) -> ApiResult<Requeue> {
 /// Whether a pending claim keeps its source. A deleted snapshot is kept only for restores that are under way, or
 /// that are another sidecar's to judge.
 fn holds(dependent: &CachedClaim, source: &Source, meta: &Meta) -> bool {
-    let claim = &dependent.claim;
+    let claim = dependent.claim();
     let is_anothers = dependent.waiting.is_none() && claim.provisioner().is_some();
     let is_idle = !is_anothers && dependent.waiting != Some(Reason::Queued);
     // Within the second of the deletion, only the sidecar that serves the claim knows which came first.
@@ -282,7 +282,7 @@ mod tests {
             let metadata =
                 json!({"creationTimestamp": created, "annotations": {names::STORAGE_PROVISIONER: "d"}});
             let claim = serde_json::from_value(json!({"metadata": metadata})).unwrap();
-            holds(&CachedClaim { claim, waiting, since: Instant::now(), has_started }, &source, &meta)
+            holds(&CachedClaim::new(&claim, waiting, Instant::now(), has_started), &source, &meta)
         };
         assert_eq!([4, 5, 6].map(|second| holds(second, None, false)), [true, true, false]);
         assert_eq!([4, 5, 6].map(|second| holds(second, Some(Reason::Source), false)), [true, false, false]);

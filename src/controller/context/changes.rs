@@ -10,7 +10,6 @@ use super::{Context, Trigger};
 use crate::cluster::watcher::Update;
 use crate::controller::cache::Attachments;
 use crate::journal::Notice;
-use crate::model::Reason;
 use crate::model::digest;
 use crate::model::{Attachment, Claim, Class, CsiNode, Kind, Map, Node, Pv, names};
 use crate::plan::intent::Intent;
@@ -78,10 +77,9 @@ pub(super) fn apply_volume(cx: &Context, update: Update<Pv>) {
 /// `is_chosen` gets the name of the claim's PV.
 fn wake_claims_awaiting_binding(cx: &Context, is_chosen: impl Fn(&str) -> bool) {
     let cache = cx.cache.borrow();
-    for row in cache.claims.rows().filter(|row| row.waiting == Some(Reason::Binding)) {
-        if is_chosen(&cx.clients.config.naming.volume(&row.claim.metadata.uid)) {
-            cx.claims.wake(row.claim.metadata.uid.as_str().into());
-        }
+    for uid in cache.claims.awaiting_binding().filter(|uid| is_chosen(&cx.clients.config.naming.volume(uid)))
+    {
+        cx.claims.wake(uid.into());
     }
 }
 

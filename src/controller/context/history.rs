@@ -176,7 +176,7 @@ fn oldest_needed(cx: &Context) -> Version {
     let is_replaying =
         [&cx.replays.claims, &cx.replays.pvs].iter().any(|replay| replay.running.get().is_some());
     let intents = wanted(cx).into_iter().filter(|version| *version > OLDEST || is_replaying);
-    let claims = cache.claims.rows().map(|cached| &cached.claim.metadata);
+    let claims = cache.claims.rows().map(|cached| cached.claim().metadata);
     intents
         .chain(claims.filter_map(|meta| history.since(&meta.uid, &meta.key())))
         .min()

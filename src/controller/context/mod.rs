@@ -97,7 +97,7 @@ impl Context {
 
     /// The claim, if the cache shows it as awaiting a volume from us.
     pub fn wanted_claim(&self, uid: &str) -> Option<Rc<Claim>> {
-        self.cache.borrow().claims.wanted(uid).map(|cached| cached.claim.clone())
+        self.cache.borrow().claims.wanted(uid).map(|cached| Rc::new(cached.claim()))
     }
 
     pub fn notify(&self, trigger: Trigger) {

@@ -4,29 +4,41 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use testkit::kind::{CLAIM, PV};
-use testkit::{Call, World, seconds};
+use testkit::{Call, Sidecar, World, seconds};
 
 use crate::measure::{Figure, PEAK_MEMORY, assert_at_work, launch, stage, until_quiet};
 use crate::objects;
 
-pub fn create(binary: &Path, count: usize, rest: Duration) -> [Figure; 4] {
-    let world = stage();
-    world.cluster.etcd.store((0..count).map(|index| (CLAIM, objects::pending_claim(&world, index))));
-    let figures = work_off(&world, binary, "ADDED", count, rest);
-    assert_eq!(world.driver.disk_count(), count, "each PV must have one disk");
-    figures
+pub fn create(binary: &Path, count: usize) -> [Figure; 3] {
+    create_in(&stage(), binary, count).0
 }
 
-pub fn delete(binary: &Path, count: usize) -> [Figure; 4] {
+/// Like `create`. Then the claims are bound, and memory is measured again `rest` after the last PV.
+pub fn create_and_rest(binary: &Path, count: usize, rest: Duration) -> [Figure; 4] {
+    let world = stage();
+    let ([rate, cpu, peak], sidecar, ended) = create_in(&world, binary, count);
+    world.cluster.etcd.store((0..count).map(|index| (CLAIM, objects::bound_claim(&world, index))));
+    std::thread::sleep(rest.saturating_sub(ended.elapsed()));
+    [rate, cpu, peak, ("memory afterwards, MiB", sidecar.resident_mib())]
+}
+
+fn create_in(world: &World, binary: &Path, count: usize) -> ([Figure; 3], Sidecar, Instant) {
+    world.cluster.etcd.store((0..count).map(|index| (CLAIM, objects::pending_claim(world, index))));
+    let outcome = work_off(world, binary, "ADDED", count);
+    assert_eq!(world.driver.disk_count(), count, "each PV must have one disk");
+    outcome
+}
+
+pub fn delete(binary: &Path, count: usize) -> [Figure; 3] {
     let world = stage();
     world.cluster.etcd.store((0..count).map(|index| (PV, objects::volume(&world, index, "Released"))));
-    let figures = work_off(&world, binary, "DELETED", count, Duration::ZERO);
+    let (figures, ..) = work_off(&world, binary, "DELETED", count);
     assert!(world.driver.calls(Call::Delete) >= count, "each PV must take its disk with it");
     figures
 }
 
-/// Runs the sidecar until so many PVs have had this change, and for `rest` after that.
-fn work_off(world: &World, binary: &Path, change: &str, count: usize, rest: Duration) -> [Figure; 4] {
+/// Runs the sidecar until so many PVs have had this change. Also returns it, and when the last one had.
+fn work_off(world: &World, binary: &Path, change: &str, count: usize) -> ([Figure; 3], Sidecar, Instant) {
     until_quiet(world, None);
     let mut volumes = world.api().watch(PV, "");
     let (began, sidecar) = (Instant::now(), launch(world, binary));
@@ -38,15 +50,14 @@ fn work_off(world: &World, binary: &Path, change: &str, count: usize, rest: Dura
         }
     }
     let rate = count as f64 / began.elapsed().as_secs_f64();
-    let end = Instant::now() + rest;
+    let ended = Instant::now();
     // Events trail the volumes, and their cost counts.
     until_quiet(world, Some(&sidecar));
     let cpu_time = sidecar.cpu_time();
-    std::thread::sleep(end - Instant::now());
-    [
+    let figures = [
         ("volumes a second", rate),
         ("sidecar CPU for each, ms", cpu_time.as_secs_f64() * 1000.0 / count as f64),
         (PEAK_MEMORY, sidecar.peak_mib()),
-        ("memory afterwards, MiB", sidecar.resident_mib()),
-    ]
+    ];
+    (figures, sidecar, ended)
 }

@@ -99,16 +99,14 @@ fn run(options: &Options) -> Result<(), String> {
 
     let Options { burst, pending, .. } = *options;
     if options.runs(Scenario::Create) {
-        compare(&format!("{burst} claims at once"), &binaries, |binary| {
-            bursts::create(binary, burst, Duration::ZERO)
-        });
+        compare(&format!("{burst} claims at once"), &binaries, |binary| bursts::create(binary, burst));
     }
     if options.runs(Scenario::Delete) {
         compare(&format!("{burst} released PVs at once"), &binaries, |binary| bursts::delete(binary, burst));
     }
     if options.runs(Scenario::Pending) {
         compare(&format!("{pending} claims at once"), &binaries, |binary| {
-            bursts::create(binary, pending, Duration::from_secs(options.rest))
+            bursts::create_and_rest(binary, pending, Duration::from_secs(options.rest))
         });
     }
     let memory = in_a_growing_cluster(options, &binaries);

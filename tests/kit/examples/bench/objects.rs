@@ -47,7 +47,7 @@ pub fn pending_claim(world: &World, index: usize) -> Value {
     object(CLAIM, index, &claim_name(index), claim)
 }
 
-fn bound_claim(world: &World, index: usize) -> Value {
+pub fn bound_claim(world: &World, index: usize) -> Value {
     let mut claim = pending_claim(world, index);
     let annotations = json!({
         SELECTED_NODE: node_name(index),
