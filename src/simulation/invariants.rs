@@ -114,6 +114,9 @@ pub struct Invariants {
     pub superseded: RefCell<BTreeSet<String>>,
     /// The classes that have been made again, whatever etcd has been restored to.
     pub remade: RefCell<BTreeSet<String>>,
+    /// By volume name, the flavours that its class has been given since its request last changed. A request
+    /// may be superseded for one that is never sent, so the driver's calls do not show them all.
+    flavours: RefCell<BTreeMap<String, BTreeSet<String>>>,
     /// Two sidecars have worked at once, so each may have had a request of its own.
     pub had_two_writers: Cell<bool>,
 }
@@ -160,6 +163,14 @@ impl Invariants {
         self.claims.borrow_mut().entry(volume).or_default().push(world.store.tick());
     }
 
+    pub fn note_remade_class(&self, world: &World, name: &str, flavour: &str) {
+        self.remade.borrow_mut().insert(name.into());
+        for claim in world.store.all::<Claim>().iter().filter(|claim| claim.class_name() == name) {
+            let volume = world.setup.naming.volume(&claim.metadata.uid);
+            self.flavours.borrow_mut().entry(volume).or_default().insert(flavour.into());
+        }
+    }
+
     pub fn claimed_at(&self, volume: &str) -> Option<Tick> {
         self.claims.borrow().get(volume)?.last().copied()
     }
@@ -191,11 +202,13 @@ impl Invariants {
         let earlier = self.unanswered.borrow_mut().insert((link.node, name.clone()), (request.clone(), sent));
         let earlier = earlier.filter(|(_, at)| last_warning_of(name).is_none_or(|warned| warned < *at));
         let is_one_request = !self.had_other_requests(name) && !self.superseded.borrow().contains(name);
-        let is_changed = |(earlier, _): &(csi::CreateVolumeRequest, _)| {
-            earlier != request && earlier.parameters["flavour"] == request.parameters["flavour"]
-        };
-        if is_one_request && earlier.as_ref().is_some_and(is_changed) && !world.data.has_had_pv(name) {
-            self.fail(Invariant::RequestsStayFixed, name.clone());
+        if let Some((earlier, _)) = earlier.as_ref().filter(|(earlier, _)| earlier != request) {
+            let mut flavours = self.flavours.borrow_mut().remove(name).unwrap_or_default();
+            flavours.insert(request.parameters["flavour"].clone());
+            let is_class_unchanged = flavours.iter().all(|it| *it == earlier.parameters["flavour"]);
+            if is_one_request && is_class_unchanged && !world.data.has_had_pv(name) {
+                self.fail(Invariant::RequestsStayFixed, name.clone());
+            }
         }
         let is_first = !(link.seen.note_request(name) || earlier.is_some() && is_one_request);
         let was_open = earlier.is_some_and(|(earlier, _)| earlier == *request);

@@ -90,8 +90,8 @@ pub fn remake_class(world: &World) -> Option<()> {
     let name = of_claim.as_deref().or(fastrand::choice(CLASSES))?;
     world.store.delete(Kind::Class, &Key::global(name));
     let mut class = objects::class(world, name);
-    world.invariants.remade.borrow_mut().insert(name.into());
     let flavour = pick(&[(4, "plain"), (4, "changed"), (1, POISON)]);
+    world.invariants.note_remade_class(world, name, flavour);
     class.parameters.insert("flavour".into(), flavour.into());
     class.reclaim_policy = Some(fastrand::choice(["Retain", "Delete"])?.into());
     chance(0.8).then(|| world.store.put(class))
