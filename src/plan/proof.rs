@@ -145,6 +145,15 @@ pub fn version(text: &str) -> Option<Version> {
     text.parse().ok()
 }
 
+/// Where to replay from, given the oldest version that the server had at each 410 so far. If that is moving it will move
+/// again, so a margin gives up some of the past to save the rest. The margin follows the pace, since what it skips may
+/// be the creation of a claim that the server was not about to forget.
+pub fn replay_start(oldest: &[Version], covered: Version) -> Option<Version> {
+    let (first, last) = (*oldest.first()?, *oldest.last()?);
+    let margin = last.saturating_sub(first).saturating_mul(2);
+    Some(last + margin.min(covered.saturating_sub(last) / 4))
+}
+
 impl History {
     fn coverage(&self, kind: Kind) -> &Coverage {
         if kind == Kind::Claim { &self.claims } else { &self.pvs }

@@ -184,6 +184,7 @@ impl Backend for ApiServer {
         }
         let mut bookmark = Instant::now() + BOOKMARK_INTERVAL;
         let end = Instant::now() + Duration::from_secs(fastrand::u64(300..600));
+        let (backlog_end, mut delivered) = (store.version(), 0);
         while store.cuts.get() == cuts {
             let (now, lag) = (Instant::now(), rates.borrow().lags.get(&kind).copied());
             let mut held_until = None;
@@ -194,6 +195,11 @@ impl Backend for ApiServer {
                     if held_until.is_some() {
                         break;
                     }
+                    if sent < backlog_end && rates.borrow().most_backlog.is_some_and(|most| delivered >= most)
+                    {
+                        return Ok(());
+                    }
+                    delivered += 1;
                     *version = (sent + 1).to_string();
                     self.0.seen.note_shown(kind, scope, write.tick);
                     deliver(write, each);

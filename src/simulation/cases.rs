@@ -11,7 +11,7 @@ use super::data::Author;
 use super::objects::{self, NAMESPACE, TENANT_CLASS};
 use super::process::Process;
 use super::setup::Setup;
-use super::world::World;
+use super::world::{FaultRates, World};
 use super::{by_hand, controllers, faults, go_sidecar, in_world, rest, users};
 use crate::model::config::JournalMode;
 use crate::model::{Claim, Key, Kind, Lease, Pv, Reference};
@@ -235,6 +235,30 @@ fn a_pv_that_had_gone_before_a_repeat_does_not_close_its_intent() {
             (*world.store.oldest.borrow_mut(), world.rates.borrow_mut().driver_slow_until) = (oldest, None);
             run().await;
             assert_at_rest(&world).await;
+        },
+    );
+}
+
+#[test]
+fn a_replay_that_the_server_closes_half_way_still_gives_proof() {
+    in_world(
+        0,
+        || Setup { elects: false, ..Setup::calm() },
+        false,
+        async |world| {
+            spawn_local(controllers::run(world.clone()));
+            world.rates.borrow_mut().driver_slow_until = Some(Instant::now() + Duration::from_hours(1));
+            let keys = ["a", "b", "c", "d"].map(|name| add_claim(&world, name).metadata.key());
+            let first = Process::start(&world, 0, JournalMode::Auto);
+            wait(30).await;
+            first.kill().await;
+            assert_eq!(world.cloud.disks.borrow().len(), keys.len());
+            keys.iter().for_each(|key| _ = world.store.delete(Kind::Claim, key));
+            world.rates.replace(FaultRates { most_backlog: Some(3), ..FaultRates::default() });
+            let second = Process::start(&world, 0, JournalMode::Auto);
+            assert_at_rest(&world).await;
+            second.kill().await;
+            assert!(world.cloud.disks.borrow().is_empty());
         },
     );
 }

@@ -43,6 +43,7 @@ pub fn expire_history(world: &World) {
 pub fn lag_any_watch(world: &World) {
     let kinds = [(5, Kind::Claim), (5, Kind::Pv), (1, Kind::Class), (1, Kind::Node), (1, Kind::CsiNode)];
     lag_watch(world, pick(&kinds));
+    world.rates.borrow_mut().most_backlog = chance(0.3).then(|| fastrand::usize(1..20));
 }
 
 fn lag_watch(world: &World, kind: Kind) {

@@ -39,6 +39,8 @@ pub struct FaultRates {
     /// A verb, or all of them, on a kind.
     pub forbidden: Option<(Option<&'static str>, Kind)>,
     pub lags: BTreeMap<Kind, Lag>,
+    /// A watch is closed after so many events of its backlog, as a busy server does to one that falls behind.
+    pub most_backlog: Option<usize>,
 }
 
 /// Watches stay open, and deliver each event this much later.

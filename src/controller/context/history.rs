@@ -23,7 +23,7 @@ use crate::runtime::metrics::METRICS;
 const QUIET: Duration = Duration::from_millis(500);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 /// A busy server forgets events while we ask for them.
-const TRIES_AFTER_EXPIRY: u32 = 3;
+const TRIES_AFTER_EXPIRY: u32 = 4;
 
 #[derive(Default)]
 pub struct Replays {
@@ -232,7 +232,7 @@ pub(super) async fn replay_when_asked<R: Recorded>(cx: &Context) {
 
 /// From this version, or else from the oldest that the server still has.
 async fn replay_what_is_left<R: Recorded>(cx: &Context, mut from: Version) {
-    let mut expiries = 0;
+    let (mut expiries, mut oldest) = (0, Vec::new());
     while cx.history.borrow().starts_after(R::KIND).is_some_and(|covered| from < covered)
         && !wanted(cx).is_empty()
     {
@@ -242,11 +242,12 @@ async fn replay_what_is_left<R: Recorded>(cx: &Context, mut from: Version) {
             Ok(()) => return,
             Err(error) if error.kind == ErrorKind::Expired => {
                 let later = Vec::from_iter(wanted(cx).into_iter().filter(|version| *version > from));
-                // Once the oldest version has expired under us, a margin gives up some of the past to save the rest.
                 let covered = cx.history.borrow().starts_after(R::KIND).unwrap_or(from);
-                let with_margin =
-                    |oldest: Version| oldest + covered.saturating_sub(oldest) / 8 * Version::from(expiries);
-                let next = oldest_served(&error).map(with_margin).or(later.get(later.len() / 2).copied());
+                let served = oldest_served(&error).and_then(|version| {
+                    oldest.push(version);
+                    proof::replay_start(&oldest, covered)
+                });
+                let next = served.or(later.get(later.len() / 2).copied());
                 info!(
                     resource = R::KIND.resource().plural,
                     from, "The API server no longer has that history"
@@ -261,7 +262,11 @@ async fn replay_what_is_left<R: Recorded>(cx: &Context, mut from: Version) {
                     cx.replays.of(R::KIND).tried.update(|tried| tried.map(|_| needed));
                 }
             }
-            Err(_) => sleep(PAUSE_AFTER_FAILURE).await,
+            Err(_) => {
+                // What the server forgets during the pause says nothing of its pace.
+                (expiries, oldest) = (0, Vec::new());
+                sleep(PAUSE_AFTER_FAILURE).await;
+            }
         }
     }
 }
@@ -294,16 +299,24 @@ async fn replay<R: Recorded>(cx: &Context, from: Version) -> ApiResult<()> {
         open();
         cx.replays.changed.until(|| !cx.history.borrow().is_replaying(R::KIND)).await;
     };
-    METRICS.replayed_watches.inc();
-    let (scope, mut version) = (Scope::default(), from.to_string());
+    // A busy server closes a watch that falls behind, and may have forgotten `from` by the time of another try.
+    let watch_and_resume = async {
+        let (scope, mut version) = (Scope::default(), from.to_string());
+        loop {
+            METRICS.replayed_watches.inc();
+            let before = version.clone();
+            cx.clients.api.watch(&scope, &mut version, &each).await?;
+            if is_open.get() && !cx.history.borrow().is_replaying(R::KIND) {
+                return Ok(());
+            }
+            if version == before {
+                return Err(ApiError::new(ErrorKind::Unavailable, "the replay ended early"));
+            }
+        }
+    };
     tokio::select! {
         biased;
-        outcome = cx.clients.api.watch(&scope, &mut version, each) => match outcome {
-            Ok(()) if !is_open.get() || cx.history.borrow().is_replaying(R::KIND) => {
-                Err(ApiError::new(ErrorKind::Unavailable, "the replay ended early"))
-            }
-            outcome => outcome,
-        },
+        outcome = watch_and_resume => outcome,
         () = has_joined => Ok(()),
     }
 }

@@ -10,7 +10,7 @@ use crate::model::config::{Config, RecoveredVolumes};
 use crate::model::{Claim, Class, Key, Kind, Pv, SecretReference, csi, names};
 use crate::plan::intent::{Intent, SourceHandle};
 use crate::plan::ownership::Ownership;
-use crate::plan::proof::{History, Lacking, Version, Watch};
+use crate::plan::proof::{History, Lacking, Version, Watch, replay_start};
 use crate::plan::recovery::{
     Decision, Difference, Facts, check_copy, decide, differs_from_claim, reclaim_policy,
 };
@@ -372,6 +372,16 @@ fn the_policy_is_delete_only_if_the_class_said_so_and_says_so() {
     };
     assert_eq!([policy("Delete", None), policy("Delete", Some("Delete"))], ["Delete"; 2]);
     assert_eq!([policy("Delete", Some("Retain")), policy("Retain", Some("Delete"))], ["Retain"; 2]);
+}
+
+#[test]
+fn a_replay_skips_only_as_much_as_the_server_is_forgetting() {
+    assert_eq!(replay_start(&[], 5000), None);
+    assert_eq!(replay_start(&[1000], 5000), Some(1000));
+    assert_eq!(replay_start(&[1000, 1010], 5000), Some(1030));
+    assert_eq!(replay_start(&[1000, 1010, 1040], 5000), Some(1120));
+    assert_eq!(replay_start(&[1000, 3000], 5000), Some(3500));
+    assert_eq!(replay_start(&[0, Version::MAX], 5000), Some(Version::MAX));
 }
 
 proptest! {
