@@ -139,6 +139,7 @@ impl Pages {
         if let Seen::Page(before, _) = &slot.seen
             && before.metadata.resource_version == lease.metadata.resource_version
             && before.metadata.uid == lease.metadata.uid
+            && before.metadata.annotations == lease.metadata.annotations
         {
             return Finding::Nothing;
         }

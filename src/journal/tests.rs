@@ -246,6 +246,18 @@ fn loaded(pages: &mut Vec<Option<Lease>>) -> Pages {
 }
 
 #[test]
+fn a_restored_page_is_read_even_under_a_version_that_was_seen_before() {
+    let mut pages = Vec::new();
+    let mut journal = loaded(&mut pages);
+    let mut lease = pages[0].clone().unwrap();
+    let mut page = Page::read(&lease).unwrap();
+    page.records.push(record(1, plain_intent("a"), IntentStatus::default()));
+    page.write_to(&mut lease);
+    journal.read(0, Some(lease), Instant::now());
+    assert_eq!(journal.entries.iter_open().count(), 1);
+}
+
+#[test]
 fn a_thousand_intents_with_5000_segments_fit_and_are_found_without_the_first_page() {
     let (mut pages, requisite) = (Vec::new(), zones(5000));
     let mut journal = loaded(&mut pages);

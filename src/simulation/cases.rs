@@ -8,13 +8,16 @@ use tokio::time::{Instant, sleep};
 
 use super::api::admit_pv;
 use super::data::Author;
+use super::invariants::stored_intents;
 use super::objects::{self, NAMESPACE, TENANT_CLASS};
 use super::process::Process;
 use super::setup::Setup;
 use super::world::{FaultRates, World};
 use super::{by_hand, controllers, faults, go_sidecar, in_world, rest, users};
+use crate::journal::page::Page;
 use crate::model::config::JournalMode;
-use crate::model::{Claim, Key, Kind, Lease, Pv, Reference};
+use crate::model::{Claim, Key, Kind, Lease, Object, Pv, Reference};
+use crate::plan::intent::Intent;
 
 /// Plays `case` beside a running sidecar, under several timings.
 fn play(setup: impl Fn() -> Setup, case: impl AsyncFn(&Rc<World>, u64)) {
@@ -261,4 +264,60 @@ fn a_replay_that_the_server_closes_half_way_still_gives_proof() {
             assert!(world.cloud.disks.borrow().is_empty());
         },
     );
+}
+
+/// Leaves a deleted claim with its disk and two intents, as pods that overlapped do. Returns the intents that are
+/// left once `before_restart` has run, and another sidecar has had its time.
+fn play_two_intents(change_older: fn(&mut Intent), before_restart: fn(&World)) -> Vec<&'static str> {
+    in_world(
+        0,
+        || Setup { elects: false, ..Setup::calm() },
+        false,
+        async |world| {
+            spawn_local(controllers::run(world.clone()));
+            world.rates.borrow_mut().driver_slow_until = Some(Instant::now() + Duration::from_hours(1));
+            let key = add_claim(&world, "a").metadata.key();
+            let first = Process::start(&world, 0, JournalMode::Auto);
+            wait(30).await;
+            first.kill().await;
+            world.store.delete(Kind::Claim, &key);
+            world.rates.take();
+
+            let with_page = |lease: Lease| Some((Page::read(&lease).ok()?, lease));
+            let (mut page, mut lease) = world.store.all::<Lease>().into_iter().find_map(with_page).unwrap();
+            let mut older = page.records[0].clone();
+            (older.id, older.opened) = (older.id + 1, older.opened - 1);
+            change_older(Rc::make_mut(&mut older.intent));
+            page.records.insert(0, older);
+            page.write_to(&mut lease);
+            let name = lease.metadata.name.clone().unwrap();
+            let key = world.store.keys(Kind::Lease).into_iter().find(|key| key.name == name).unwrap();
+            world.store.put_object(Kind::Lease, key, Object::Lease(lease.into()));
+            before_restart(&world);
+            wait(10).await;
+
+            let second = Process::start(&world, 0, JournalMode::Auto);
+            wait(120).await;
+            second.kill().await;
+            assert_eq!(world.invariants.so_far(), Ok(()));
+            Vec::from_iter(stored_intents(&world).iter().map(|record| record.status.state()))
+        },
+    )
+}
+
+#[test]
+fn a_parked_intent_does_not_hold_up_another_of_its_claim() {
+    let left = play_two_intents(|intent| intent.class = "gone".into(), |_| {});
+    assert!(!left.contains(&"open"), "{left:?}");
+}
+
+#[test]
+fn an_unconfirmed_volume_does_not_hold_up_another_intent_of_its_claim() {
+    let import_and_release = |world: &World| {
+        import(world, |pv| {
+            (pv.spec.claim_ref, pv.spec.persistent_volume_reclaim_policy) = (gone_claim(), "Delete".into());
+            pv.metadata.finalizers.push("example.com/slow".into());
+        });
+    };
+    assert_eq!(play_two_intents(|_| {}, import_and_release), [""; 0]);
 }

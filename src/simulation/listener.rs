@@ -16,7 +16,7 @@ use super::world::age;
 
 thread_local! {
     static WARNED: RefCell<BTreeMap<String, Instant>> = RefCell::default();
-    static PARKED: RefCell<BTreeMap<String, Instant>> = RefCell::default();
+    static SET_ASIDE: RefCell<BTreeMap<String, Instant>> = RefCell::default();
     static SPEAKER: Cell<&'static str> = const { Cell::new("") };
 }
 
@@ -25,7 +25,7 @@ struct Listener {
 }
 
 pub fn listen(narrates: bool) -> DefaultGuard {
-    _ = (WARNED.take(), PARKED.take());
+    _ = (WARNED.take(), SET_ASIDE.take());
     tracing::subscriber::set_default(Listener { narrates })
 }
 
@@ -36,7 +36,7 @@ pub fn last_warning_of(volume: &str) -> Option<Instant> {
 
 /// When the log last said that this volume's intent holds nothing any more, which its page says only later.
 pub fn last_set_aside(volume: &str) -> Option<Instant> {
-    PARKED.with_borrow(|parked| parked.get(volume).copied()).max(last_warning_of(volume))
+    SET_ASIDE.with_borrow(|set_aside| set_aside.get(volume).copied()).max(last_warning_of(volume))
 }
 
 /// Puts a name before each line that `work` logs.
@@ -77,8 +77,8 @@ impl Subscriber for Listener {
         });
         if *event.metadata().level() == Level::WARN && line.starts_with("A volume may be orphaned volume=") {
             WARNED.with_borrow_mut(|warned| warned.insert(volume, Instant::now()));
-        } else if line.starts_with("An intent is parked volume=") {
-            PARKED.with_borrow_mut(|parked| parked.insert(volume, Instant::now()));
+        } else if line.starts_with("An intent is parked volume=") || line.contains(" is superseded, since ") {
+            SET_ASIDE.with_borrow_mut(|set_aside| set_aside.insert(volume, Instant::now()));
         }
         if self.narrates {
             println!("{:9.3} {:7} {line}", age().as_secs_f64(), SPEAKER.get());

@@ -96,6 +96,12 @@ impl Request {
         self.is_closed.set(true);
         cx.journal.close(&self.id, closing);
     }
+
+    /// What the driver has returned for it may be gone, and must not be acted on in a later pass.
+    pub fn close_as_unconfirmed(&self, cx: &Context, cause: &str) {
+        self.is_closed.set(true);
+        mark_unconfirmed(cx, &self.id, cause);
+    }
 }
 
 impl Requests {
@@ -539,7 +545,7 @@ pub async fn warn_of_dropped(cx: &Context, uid: &Uid, requests: &mut Requests) {
 }
 
 /// Forgets the requests that are over, and sees to it that the claim is not done with while it has an intent.
-pub fn end_pass(cx: &Context, uid: &Uid, requests: &mut Requests, requeue: Requeue) -> Requeue {
+pub fn end_pass(cx: &Context, uid: &Uid, requests: &mut Requests, wait: &Wait) -> Requeue {
     let records = cx.journal.of_claim(uid);
     requests.known.retain(|request| records.iter().any(|record| IntentId::of(record) == request.id));
     // A closing is taken back if another pod may have made the volume again.
@@ -548,5 +554,9 @@ pub fn end_pass(cx: &Context, uid: &Uid, requests: &mut Requests, requeue: Reque
     if let Some(record) = records.iter().find(|record| record.status.is_current()) {
         cx.claims.wake_on(uid, Trigger::Intent(digest(&record.intent.volume)));
     }
-    if requeue == Requeue::Done && !records.is_empty() { Requeue::Retry } else { requeue }
+    // Pods that overlapped can leave two intents, and the one must not wait for what the other is parked for.
+    let is_another_due = wait.reason == Reason::Parked
+        && records.iter().any(|record| record.status.is_current() && record.status.parked.is_none());
+    let is_unfinished = wait.requeue == Requeue::Done && !records.is_empty();
+    if is_another_due || is_unfinished { Requeue::Retry } else { wait.requeue }
 }

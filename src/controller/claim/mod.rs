@@ -128,7 +128,7 @@ async fn reconcile(cx: &Context, uid: &Uid, state: &mut State) -> Requeue {
     let suggests_no_room = wait.reason == Reason::DriverError
         || state.returned.is_some()
         || matches!(stage, Stage::Reschedule { .. });
-    let requeue = intents::end_pass(cx, uid, &mut state.requests, wait.requeue);
+    let requeue = intents::end_pass(cx, uid, &mut state.requests, &wait);
     report::outcome(cx, &subject, wait, state.returned.is_some(), suggests_no_room);
     requeue
 }
@@ -411,7 +411,7 @@ async fn finish(cx: &Context, uid: &Uid, returned: &Rc<Returned>, began: Instant
                 "it was asked for while the PV {}, which had it, was being deleted",
                 pv.metadata.name
             );
-            intents::mark_unconfirmed(cx, &request.id, &cause);
+            request.close_as_unconfirmed(cx, &cause);
             intents::conclude_earlier(cx, intent, volume);
             return Err(report::has_pv(intent, volume, &pv));
         }

@@ -96,7 +96,7 @@ pub fn populator(cx: &Context, claim: &Claim) -> Wait {
 }
 
 pub fn caution(cx: &Context, intent: &Intent, message: &str) {
-    warn!(claim = %intent.claim, "{message}");
+    warn!(volume = intent.volume, claim = %intent.claim, "{message}");
     cx.clients.events.warning(
         claim_reference(&intent.claim, &intent.claim_uid, ""),
         Reason::Caution.event(Kind::Claim),
