@@ -143,7 +143,7 @@ impl Entries {
 
     /// Another writer has been at work, and knew nothing of the intents that we have not stored. It may have served
     /// their claims, or be about to. Nor did it know of the closings that we have not stored.
-    pub fn note_other_writer(&mut self, is_elected: bool, now: Instant) {
+    pub fn note_other_writer(&mut self, page: usize, is_elected: bool, now: Instant) {
         for entry in self.map.values_mut().filter(|entry| !is_elected && entry.stored.is_some()) {
             if entry.closing.take_if(|(closing, _)| *closing == Closing::Deleted).is_some() {
                 self.notices.push(Notice::Adopted(entry.record.intent.clone()));
@@ -153,6 +153,9 @@ impl Entries {
         for (id, entry) in self.map.iter_mut().filter(|(_, entry)| entry.is_open()) {
             entry.other_writer |= !is_elected;
             if entry.stored.is_none() && !entry.sent {
+                // No write of ours can land on the page as it is now. One that only closed this would make the other
+                // pod withdraw in its turn, without end.
+                entry.page.take_if(|placed| *placed == page);
                 withdrawn.push(id.clone());
             }
         }

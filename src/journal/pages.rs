@@ -126,7 +126,7 @@ impl Pages {
     pub fn read(&mut self, index: usize, lease: Option<Lease>, now: Instant) -> Finding {
         let finding = self.compare(index, lease);
         if finding == Finding::OtherWriter {
-            self.entries.note_other_writer(self.epoch.is_some(), now);
+            self.entries.note_other_writer(index, self.epoch.is_some(), now);
         }
         finding
     }

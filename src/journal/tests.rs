@@ -258,6 +258,18 @@ fn a_restored_page_is_read_even_under_a_version_that_was_seen_before() {
 }
 
 #[test]
+fn an_intent_that_is_withdrawn_for_another_writer_costs_no_write() {
+    let mut pages = Vec::new();
+    let mut journal = loaded(&mut pages);
+    journal.entries.open(Rc::new(plain_intent("a")), 1, 0);
+    assert!(matches!(journal.next(Instant::now()), Step::Write(0)));
+    loaded(&mut pages);
+    journal.read(0, pages[0].clone(), Instant::now());
+    assert_eq!(journal.entries.iter().len(), 0);
+    assert!(matches!(journal.next(Instant::now()), Step::Rest(None)));
+}
+
+#[test]
 fn a_thousand_intents_with_5000_segments_fit_and_are_found_without_the_first_page() {
     let (mut pages, requisite) = (Vec::new(), zones(5000));
     let mut journal = loaded(&mut pages);
