@@ -256,7 +256,7 @@ fn a_replay_that_the_server_closes_half_way_still_gives_proof() {
             wait(30).await;
             first.kill().await;
             assert_eq!(world.cloud.disks.borrow().len(), keys.len());
-            keys.iter().for_each(|key| _ = world.store.delete(Kind::Claim, key));
+            keys.iter().for_each(|key| world.store.delete(Kind::Claim, key));
             world.rates.replace(FaultRates { most_backlog: Some(3), ..FaultRates::default() });
             let second = Process::start(&world, 0, JournalMode::Auto);
             assert_at_rest(&world).await;
