@@ -21,9 +21,15 @@ pub mod encoding {
             buffer: &mut impl Buf,
             context: DecodeContext,
         ) -> Result<(), DecodeError> {
+            // prost copies a string once, and bytes twice. Strings are most of what a list costs.
+            let mut unread = buffer.chunk();
+            if prost::encoding::string::merge(wire_type, value, &mut unread, context.clone()).is_ok() {
+                buffer.advance(buffer.chunk().len() - unread.len());
+                return Ok(());
+            }
             let mut raw = Vec::new();
             bytes::merge(wire_type, &mut raw, buffer, context)?;
-            *value = String::from_utf8(raw).unwrap_or_else(|error| mended(error.as_bytes()));
+            *value = mended(&raw);
             Ok(())
         }
 
