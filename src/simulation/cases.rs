@@ -150,6 +150,26 @@ fn a_claim_whose_pv_is_given_away_before_binding_gets_another() {
 }
 
 #[test]
+fn a_claim_whose_pv_is_given_to_one_with_the_same_short_name_gets_another() {
+    let setup = || {
+        let mut setup = Setup::calm();
+        setup.naming.uid_length = Some(8);
+        setup
+    };
+    play(setup, async |world, _| {
+        let mut uid = objects::new_uid();
+        uid.replace_range(..8, &add_claim(world, "a").metadata.uid[..8]);
+        wait(30).await;
+        let mut pv = Pv::clone(&world.store.pvs()[0]);
+        pv.spec.claim_ref = gone_claim().map(|claim| Reference { uid, ..claim });
+        world.store.put(pv);
+        by_hand::remove(world);
+        spawn_local(controllers::run(world.clone()));
+        assert_at_rest(world).await;
+    });
+}
+
+#[test]
 fn an_import_after_the_promotion_still_saves_the_disk() {
     play(Setup::calm, async |world, _| {
         world.rates.borrow_mut().driver_slow_until = Some(Instant::now() + Duration::from_secs(5));

@@ -177,6 +177,15 @@ fn invariants_break_only_at_known_limits() {
     assert!(totals.abandoned < 100 || totals.kept < totals.abandoned * 9 / 10);
 }
 
+/// In these histories one sidecar deletes a volume and closes its intent while the other's repeat makes it again.
+#[test]
+fn a_volume_that_is_made_again_under_a_closed_intent_is_named_in_a_warning() {
+    for seed in [13_255, 440_099] {
+        let totals = history(seed, Setup::random, Disabled::Nothing, false);
+        assert!(totals.violations.is_empty(), "{totals}");
+    }
+}
+
 #[test]
 fn a_seed_decides_the_whole_history() {
     let ending = |seed| (history(seed, Setup::random, Disabled::Nothing, false), fastrand::u64(..));

@@ -100,7 +100,11 @@ impl Request {
     /// What the driver has returned for it may be gone, and must not be acted on in a later pass.
     pub fn close_as_unconfirmed(&self, cx: &Context, cause: &str) {
         self.is_closed.set(true);
-        mark_unconfirmed(cx, &self.id, cause);
+        match cx.journal.get(&self.id) {
+            Some(_) => mark_unconfirmed(cx, &self.id, cause),
+            // Another pod has closed the intent, and knows nothing of our call.
+            None => cx.clients.warn_of_orphan(&self.intent, cause),
+        }
     }
 }
 

@@ -91,8 +91,9 @@ fn remove_volume(cx: &Context, volume: &Pv) {
     if let Some(uid) = volume.claim_uid().filter(|uid| cx.cache.borrow().claims.wanted(uid).is_some()) {
         cx.claims.wake(uid.into());
     }
-    // Its `claimRef` may have been edited before the claim that it was saved for was bound.
-    if !proof::is_provisioned(volume) {
+    // Its `claimRef` may have been edited before the claim that it was saved for was bound. A shortened name
+    // can fit the new claim as well.
+    if !proof::is_provisioned(volume) || cx.clients.config.naming.uid_length.is_some() {
         wake_claims_awaiting_binding(cx, |name| !cx.cache.borrow().volumes.has_name(name));
     }
     cx.notify(Trigger::PvDeleted(digest(name)));
